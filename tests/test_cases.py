@@ -1,18 +1,14 @@
-"""The programs with known answers."""
+"""Each program with a known answer gets it, and its corrected form gets none."""
 
-import json
 import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
+import known
 import support
+from known import EXPECTED, FAULTY, IN_SUBPROCESS
 
-EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(support.CASES.glob("*/expected.json"))}
-FAULTY = [name for name, expected in EXPECTED.items() if expected["kind"]]
-IN_SUBPROCESS = {"ddp_gloo", "compiled_model", "cli_exit_code", "accelerate_loop", "radical_templates"}
 SNAPSHOTS = [
     "passenger_forecast",
     "corridor_policy_gradient",
@@ -34,31 +30,14 @@ SNAPSHOTS = [
 ]
 
 
-def copy(name, folder, program="main.py"):
-    for package in EXPECTED[name].get("needs", ()):
-        pytest.importorskip(package)
-    shutil.copytree(support.CASES / name, folder, dirs_exist_ok=True)
-    (folder / program).replace(folder / "main.py")
-    return folder / "main.py"
-
-
-def place(site):
-    return site and f"{Path(site.file).name}:{site.line}"
-
-
 @pytest.mark.parametrize("name", FAULTY)
 def test_first_finding_is_the_known_answer(name, tmp_path):
-    expected = EXPECTED[name]
-    first = support.watched(copy(name, tmp_path), nan=expected["kind"] == "nan-gradient").findings[0]
-    assert first.kind == expected["kind"]
-    got = {"names": first.names[:1], "origin": [place(first.origin)], "trigger": [place(first.trigger)]}
-    for key, value in {**got, "fixes": [first.fixes[0].kind]}.items():
-        assert not expected.get(key) or (value and value[0] in expected[key]), key
+    known.assert_diagnosed(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_correct_program_is_quiet_and_unchanged(name, tmp_path):
-    path = copy(name, tmp_path, "fixed.py" if EXPECTED[name]["kind"] else "main.py")
+    path = known.copy_correct(name, tmp_path)
     if name in IN_SUBPROCESS:
         plain, (done, report) = support.python("main.py", cwd=tmp_path), support.run("main.py", cwd=tmp_path)
         assert (done.returncode, report["findings"], report["notices"]) == (plain.returncode, [], [])
@@ -73,7 +52,7 @@ def test_correct_program_is_quiet_and_unchanged(name, tmp_path):
 @pytest.mark.parametrize("name", SNAPSHOTS)
 def test_printed_report(name, tmp_path):
     """UPDATE_SNAPSHOTS=1 writes them anew."""
-    copy(name, tmp_path)
+    known.copy(name, tmp_path)
     flags = ["--nan"] if EXPECTED[name]["kind"] == "nan-gradient" else []
     stderr = support.cli("run", *flags, "main.py", cwd=tmp_path).stderr
     report = stderr[min(i for start in ("error[", "warning[") if (i := stderr.find(start)) >= 0) :]

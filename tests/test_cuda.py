@@ -1,11 +1,18 @@
 """On a GPU, nodes run on worker threads and reading a value waits for the device."""
 
+import shutil
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradsan
+import known
+import support
+from gradsan.watching import answers
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -63,3 +70,132 @@ def test_a_nan_is_found_from_a_worker_thread():
     with gradsan.watch(nan=True) as watch:
         torch.zeros(1, device="cuda", requires_grad=True).sqrt().backward()
     assert [finding.kind for finding in watch.findings] == ["nan-gradient"]
+
+
+TIED_TO_THE_CPU = {"face_triplet_mining", "lightning_fit", "preview_denormalisation", "retrieval_index_build"}
+TIED_TO_THE_CPU |= {"sensor_diffusion", *known.IN_SUBPROCESS}
+
+
+@pytest.mark.parametrize("name", [name for name in known.FAULTY if name not in TIED_TO_THE_CPU])
+def test_first_finding_is_the_known_answer(name, tmp_path):
+    kinds = [finding.kind for finding in known.assert_diagnosed(name, tmp_path)]
+    with torch.device("cuda"):
+        assert [finding.kind for finding in known.assert_diagnosed(name, tmp_path)] == kinds
+
+
+@pytest.mark.parametrize("name", [name for name in known.EXPECTED if name not in TIED_TO_THE_CPU])
+def test_a_correct_program_is_quiet_and_not_waited_for(name, tmp_path, monkeypatch):
+    path, waits = known.copy_correct(name, tmp_path), []
+    monkeypatch.setattr(answers, "wait_for", waits.append)  # the debug mode misses that one
+    with warnings.catch_warnings(record=True, action="always") as said, torch.device("cuda"):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with gradsan.watch() as watch:
+                error, _ = support.execute(path)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [warning for warning in said if Path(warning.filename).is_relative_to(Path(gradsan.__file__).parent)]
+    assert (error, watch.findings, watch._ledger.notices, waits) == (None, [], [], [])
+
+
+def test_an_answer_does_not_wait_for_a_busy_device():
+    yes, no = torch.tensor([True, False], device="cuda")
+    answers.Answer(yes)  # loads the kernels, which does wait
+    torch.cuda._sleep(2_000_000_000)
+    asked = [answers.Answer(flag) for flag in (yes, no)]
+    assert [answer.value for answer in asked] == [None, None]
+    torch.cuda.synchronize()
+    assert [answer.value for answer in asked] == [True, False]
+
+
+def test_a_fused_update_under_a_retained_graph_is_found(watched):
+    source = """
+        weight = torch.ones(3, device="cuda", requires_grad=True)
+        optimizer, once = torch.optim.Adam([weight], fused=True), weight.exp()
+        for _ in range(12):
+            loss = (once * torch.randn(3, device="cuda")).sum()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+            loss.item()
+    """
+    assert watched(source).kinds == ["stale-graph"]
+
+
+def assert_quiet_and_unchanged(folder, *arguments, flags=(), **options):
+    done, report = support.run(*flags, "main.py", *arguments, cwd=folder, **options)
+    assert (done.returncode, report["findings"], report["notices"]) == (0, [], []), done.stderr
+    plain = support.python("main.py", *arguments, cwd=folder, **options)
+    assert support.results(done.stdout) == support.results(plain.stdout) != []
+
+
+CAPTURE = """
+    layer, x = nn.Linear(4, 4).cuda(), torch.randn(2, 4, device="cuda", requires_grad=True)
+    optimizer, stream = torch.optim.SGD(layer.parameters(), lr=0.1), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    for step in range(30):
+        graph, captures = torch.cuda.CUDAGraph(), step > 2
+        with torch.cuda.graph(graph, stream=stream) if captures else torch.cuda.stream(stream):
+            optimizer.zero_grad()
+            layer(x).tanh().sum().backward()
+            optimizer.step()
+        if captures:
+            graph.replay()
+    print("result", layer.weight.tolist())
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--nan"]])
+def test_capturing_a_cuda_graph_works_at_any_step(flags, tmp_path):
+    support.write(tmp_path, CAPTURE)
+    assert_quiet_and_unchanged(tmp_path, flags=flags)
+
+
+WRAPPED = """
+    import os, sys
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    class Net(nn.Linear):
+        def forward(self, x, state):
+            return (super().forward(x) * state).tanh()
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model = {
+        "ddp": nn.parallel.DistributedDataParallel,
+        "fsdp": fully_shard,
+        "compile": lambda net: torch.compile(net, fullgraph=True),
+        "cuda-graphs": lambda net: torch.compile(net, mode="reduce-overhead"),
+    }[sys.argv[1]](Net(4, 4).cuda())
+    optimizer, state = torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(2, 4, device="cuda")
+    for step, x in enumerate(torch.randn(70, 2, 4, device="cuda")):
+        if not (sys.argv[2:] and step == 65):
+            state = state.detach().requires_grad_()
+        optimizer.zero_grad()
+        state = model(x, state) + 1
+        state.sum().backward()
+        optimizer.step()
+    print("result", state.tolist())
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="the default backend needs a C compiler")
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "compile", "cuda-graphs"])
+def test_nccl_and_compiled_models(wrapper, tmp_path):
+    support.write(tmp_path, WRAPPED)
+    env = {"NCCL_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    assert_quiet_and_unchanged(tmp_path, wrapper, env=env)
+    if wrapper != "cuda-graphs":  # they refuse the old output before any backward call
+        (finding,) = support.run("main.py", wrapper, "faulty", cwd=tmp_path, env=env)[1]["findings"]
+        assert (finding["kind"], finding["names"][0]) == ("carried-state", "state")
+
+
+def test_the_engine_gives_pytorchs_gradients():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).cuda(), torch.randn(3, 4, device="cuda")
+    weight, trunk = model[0].weight, model(x)
+    first, second = trunk.exp().sum(), trunk.sin().sum()
+    expected = [torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in (first, second)]
+    assert torch.equal(next(step.grad for step in gradsan.steps(first) if step.leaf is weight), expected[0])
+    assert torch.equal(gradsan.grad(first, weight, keep=[trunk])[0], expected[0])
+    assert (gradsan.plan(first).fails, gradsan.plan(second).fails) == (True, False)
+    assert torch.equal(torch.autograd.grad(second, weight)[0], expected[1])

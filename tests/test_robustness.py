@@ -69,7 +69,8 @@ BUSY = """
 
 def callbacks():
     """Every method of the session, the recorder, the quick way and the checks."""
-    modules = [f"gradsan.watching.{name}" for name in ("session", "recorder", "routine", "schedule", "visit", "leaves")]
+    parts = ("session", "recorder", "routine", "schedule", "visit", "leaves", "idleness", "answers")
+    modules = [f"gradsan.watching.{name}" for name in parts]
     checks = importlib.import_module("gradsan.watching.checks")
     modules += [found.name for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}.")]
     lifecycle = {"__init__", "prepare", "_build_note", "give_up", "conclude", "report_progress", "stop", "__reduce__"}

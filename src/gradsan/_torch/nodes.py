@@ -119,7 +119,9 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
-    """False also for sharded parameters, whose memory is given back between uses: reading those crashes."""
+    """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
+        return False
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return plain and not tensor.is_meta and not tensor.is_nested and storage_of(tensor)[1] > 0
 

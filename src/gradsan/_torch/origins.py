@@ -24,10 +24,6 @@ def record_of(metadata: dict[str, Any]) -> object:
     return metadata.get(_ANOMALY_KEY) if found is None else found
 
 
-def set_record(node: LiveNode, record: object) -> None:
-    node.metadata[_HOOK_KEY] = record
-
-
 class Origins:
     """Records nothing: what is left if PyTorch offers neither way."""
 

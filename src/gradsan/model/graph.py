@@ -61,7 +61,7 @@ class Leaf:
 class Node:
     index: int
     name: str
-    sequence: int
+    sequence: float
     inputs: tuple[int | None, ...] = ()
     """The nodes that it passes gradients to; None for an operand that needs none."""
     saves: tuple[Save, ...] = ()

@@ -27,6 +27,8 @@ class Call:
     cell: int | None = None
     sequences: range = range(0)
     """The sequence numbers of the nodes that the pass itself made."""
+    worker_sequence: int | None = None
+    """Where they start instead, if a device's thread made them: it counts on its own."""
     top_sequence: int = 0
     leaves: frozenset[int] | None = None
     """The leaves that it reached; None if its graph was not walked."""

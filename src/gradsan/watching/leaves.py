@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from gradsan._torch import nodes
 from gradsan.model.graph import Leaf
+from gradsan.watching import answers
+from gradsan.watching.answers import Answer
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -23,15 +25,23 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
 class Fingerprint:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = weakref.ref(tensor)
-        self.sum = checksum(tensor)
+        self.sum, self.version = checksum(tensor), nodes.version(tensor)
 
-    def changed(self) -> bool | None:
-        """None if that cannot be told. This waits for the device."""
+    def changed(self, *, wait: bool = False) -> Answer:
+        """No, if that cannot be told. Only a finding that is about to be made is worth waiting for."""
         tensor = self.tensor()
-        now = None if tensor is None else checksum(tensor)
-        if now is None or self.sum is None:
-            return None
-        return now.device != self.sum.device or not torch.equal(now, self.sum)
+        if tensor is None or self.sum is None or (now := checksum(tensor)) is None:
+            return Answer(False)
+        if now.device != self.sum.device:
+            return Answer(True)
+        if wait:
+            answers.wait_for(now)
+            return Answer(not torch.equal(now, self.sum))
+        return Answer(now != self.sum)
+
+    def was_written(self) -> bool:
+        """What the version counter tells, with no word from the device."""
+        return (tensor := self.tensor()) is not None and nodes.version(tensor) != self.version
 
 
 @dataclass(slots=True)
@@ -42,6 +52,7 @@ class Tracked:
     fingerprint: Fingerprint | None
     """Only for leaves outside every optimizer."""
     moved: bool = False
+    asked: Answer | None = None
 
 
 class Leaves:
@@ -106,17 +117,22 @@ class Leaves:
             fingerprint = None if in_optimizer else Fingerprint(tensor)
             self.tracked[identity] = Tracked(reference, step, nodes.version(tensor), fingerprint)
 
-    def has_moved(self, tensor: torch.Tensor) -> bool:
+    def ask_moved(self, tensor: torch.Tensor) -> Answer:
+        known = self.tracked[id(tensor)]
+        if known.moved or nodes.version(tensor) != known.version:
+            return Answer(True)
+        known.asked = known.fingerprint.changed() if known.fingerprint else Answer(False)
+        return known.asked
+
+    def has_moved(self, tensor: torch.Tensor, *, wait: bool = False) -> bool:
+        """Without `wait`, a write on a GPU that bumped no version counts once `ask_moved` has had its answer."""
         if (known := self.tracked.get(id(tensor))) is None:
             return False
-        known.moved = known.moved or nodes.version(tensor) != known.version
-        known.moved = known.moved or bool(known.fingerprint and known.fingerprint.changed())
+        known.moved |= nodes.version(tensor) != known.version or bool(known.asked and known.asked.value)
+        if not known.moved and known.fingerprint and (wait or not answers.is_remote(tensor)):
+            known.moved = bool(known.fingerprint.changed(wait=True).value)
         return known.moved
 
-    def has_stayed(self, tensor: torch.Tensor) -> bool:
-        """Unlike `not has_moved`, False if it cannot be told."""
-        return nodes.has_plain_data(tensor) and not self.has_moved(tensor)
-
-    def describe(self, tensor: torch.Tensor, owners: dict[int, frozenset[int]]) -> Leaf:
+    def describe(self, tensor: torch.Tensor, owners: dict[int, frozenset[int]], *, wait: bool) -> Leaf:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return Leaf(id(tensor), is_parameter, owners.get(id(tensor), frozenset()), self.has_moved(tensor))
+        return Leaf(id(tensor), is_parameter, owners.get(id(tensor), frozenset()), self.has_moved(tensor, wait=wait))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from gradsan._torch import nodes
 from gradsan.model.history import History
 from gradsan.model.site import Site, Stack
 from gradsan.watching import stacks
@@ -155,7 +156,8 @@ class Recorder:
             if stack:
                 self._stacks[stack[0]] = stack
                 self._known.clear()
-            self.threads.add(threading.get_ident())
+            if nodes.running_node() is None:  # a device's thread runs only while the user's waits
+                self.threads.add(threading.get_ident())
             found = self._deep_records[key] = self._record(stack)
         if len(frames) == 1 and frame is not None and frame.f_back is None:  # top level: it has no other callers
             self._records[key[0]] = found

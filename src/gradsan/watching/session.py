@@ -1,6 +1,5 @@
 """Watching one process: installs the hooks, keeps the history and calls the checks."""
 
-import bisect
 import dataclasses
 import os
 import sys
@@ -19,7 +18,7 @@ from gradsan._torch.nodes import LiveNode
 from gradsan.model.finding import Finding
 from gradsan.model.history import Call, History, Update
 from gradsan.model.scene import Scene
-from gradsan.watching import failures, holders, snapshot, stacks
+from gradsan.watching import failures, holders, passes, snapshot, stacks
 from gradsan.watching.checks import checks_for
 from gradsan.watching.guard import guarded
 from gradsan.watching.leaves import Leaves
@@ -51,6 +50,8 @@ class Session:
         self.raised: list[Finding] = []
         """Errors that the program has not been seen to outlive."""
         self.raised_text = ""
+        self.has_workers = False
+        """Whether a device's thread has made nodes."""
         self.releasing: set[LiveNode] | None = None
         self.undo = ExitStack()
         self.origins = origins.Origins()
@@ -159,6 +160,8 @@ class Session:
         recorder.end_span(call.step, self.calls)
         self.history.calls.append(call)
         self._running.append(visit)
+        if request.creates:
+            self.has_workers |= passes.follow_worker(visit)
         self.origins.backward_begins(threaded=len(recorder.threads) > 1)
         call.sequences = range(nodes.next_sequence(), sys.maxsize)
         return visit
@@ -178,11 +181,8 @@ class Session:
             self.recorder.threads.add(threading.get_ident())
             step = self.counter.step_of(stack, request.accumulates, self.schedule, bool(self.leaves.optimizers))
         call = Call(self.calls, step, stack, request.accumulates, request.retains, request.creates, library, nested)
-        call.thread, call.cell, call.top_sequence = (
-            threading.get_ident(),
-            self.cell,
-            nodes.top_sequence(request.outputs),
-        )
+        call.thread, call.cell = threading.get_ident(), self.cell
+        call.top_sequence = (passes.top_sequence if self.has_workers else nodes.top_sequence)(request.outputs)
         self.calls += 1
         if step > self.step:
             self.step = step
@@ -278,22 +278,17 @@ class Session:
             for check in self.checks:
                 check.tick(frames)
 
-    def complete(self, taken: Snapshot) -> dict[int, frozenset[int]]:
+    def complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
         """Adds what only the session knows to a snapshot, and gives the optimizers of each parameter."""
-        owners, thread = self.leaves.owners(), threading.get_ident()
-        made_nodes = [other for other in self.history.calls if other.sequences and other.thread == thread]
-        starts = [other.sequences.start for other in made_nodes]
+        owners = self.leaves.owners()
         for node in taken.graph.nodes:
             if node.leaf:
-                node.leaf = self.leaves.describe(taken.variable(node), owners)
-            elif not node.stack and (i := bisect.bisect(starts, node.sequence)):
-                maker = made_nodes[i - 1]
-                if node.sequence in maker.sequences:  # made by a backward pass, in which anomaly mode is off
-                    node.stack, node.born, node.step = maker.stack, maker.index + 1, maker.step
+                node.leaf = self.leaves.describe(taken.variable(node), owners, wait=wait)
+        passes.attribute(taken.graph, self.history)
         return owners
 
     def scene_of(self, taken: Snapshot, call: Call, heap: holders.Heap | None) -> Scene:
-        scene = Scene(taken.graph, call, self.history, owners=self.complete(taken))
+        scene = Scene(taken.graph, call, self.history, owners=self.complete(taken, wait=heap is not None))
         if heap:
             taken.name_from(heap)
             scene.search_gave_up = heap.gave_up

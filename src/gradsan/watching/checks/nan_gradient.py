@@ -66,7 +66,7 @@ class _Pass:
             else:
                 handle = node.register_hook(functools.partial(self.ran, node))
             removals.append(handle.remove)
-        self.visit.cleanup = (*removals, self.sources.clear)
+        self.visit.cleanup += (*removals, self.sources.clear)
 
     @guarded
     def ran(self, node: LiveNode, sent: Gradients, received: Gradients) -> None:

@@ -60,6 +60,8 @@ class NonLeafGrad(Check):
 
     @guarded
     def heard(self, frame: FrameType | None) -> None:
+        while frame is not None and frame.f_code.co_name == "__torch_function__":  # such as a default device's
+            frame = frame.f_back
         if frame is None or not stacks.is_users_frame(frame):
             return
         site = stacks.site_at(frame.f_code, frame.f_lasti)

@@ -10,6 +10,7 @@ from gradsan.model.graph import VIEW_OPS, op_of
 from gradsan.model.history import Call
 from gradsan.rules import stale_graph
 from gradsan.rules.reuse import Reuse
+from gradsan.watching.answers import Answer
 from gradsan.watching.leaves import Fingerprint
 from gradsan.watching.snapshot import RAN
 from gradsan.watching.visit import Check, Visit
@@ -23,6 +24,22 @@ class StaleGraph(Check):
         self.values: dict[int, dict[int, Fingerprint]] = {}
         """By call, the watched leaves as they were when it ran."""
         self.reported: set[object] = set()
+        self.asked: list[Answer] = []
+        self.is_likely = False
+        """A GPU has answered that a leaf changed, so the next look may wait for it."""
+
+    def every_call(self, visit: Visit) -> None:
+        if self.asked:
+            self.asked = [answer for answer in self.asked if answer.value is not False]
+            if any(answer.value for answer in self.asked):
+                self.asked, self.is_likely = [], True
+                self.session.schedule.look_closely(visit.call.step)
+
+    def _has_changed(self, was: Fingerprint) -> bool:
+        answer = was.changed(wait=self.is_likely or was.was_written())
+        if (value := answer.value) is None:
+            self.asked.append(answer)
+        return bool(value)
 
     def before(self, visit: Visit) -> None:
         if (visit.call.library or "").startswith("torch.") or visit.call.stack in self.reported:
@@ -36,7 +53,7 @@ class StaleGraph(Check):
             before = self.values.get(earlier.index, {})
             leaves = [node for node in nodes.walk(old) or () if type(node) is ACCUMULATE_GRAD]
             self.watched.update({id(node.variable): node.variable for node in leaves})
-            changed = [node for node in leaves if (was := before.get(id(node.variable))) and was.changed()]
+            changed = [node for node in leaves if (was := before.get(id(node.variable))) and self._has_changed(was)]
             if changed and self._report(visit, earlier, old, changed):
                 return
 

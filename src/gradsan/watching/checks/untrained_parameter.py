@@ -15,7 +15,9 @@ from gradsan.model.site import Stack
 from gradsan.rules import untrained_parameter
 from gradsan.rules.untrained_parameter import Census, Group
 from gradsan.watching import members, snapshot
+from gradsan.watching.answers import Answer
 from gradsan.watching.holders import Heap, Link
+from gradsan.watching.idleness import Idleness
 from gradsan.watching.leaves import Fingerprint
 from gradsan.watching.visit import CERTAIN_AFTER, Check, Visit
 
@@ -27,9 +29,9 @@ _MOST_GROUPS = 8
 class Suspect:
     finding: Finding
     values: Fingerprint
-    version: int
     unreached: bool
     since: int
+    changed: Answer | None = None
 
 
 class UntrainedParameter(Check):
@@ -41,27 +43,37 @@ class UntrainedParameter(Check):
         """Leaves that train, or have been judged."""
         self.stepping: set[int] = set()
         self.suspects: list[Suspect] = []
+        self.idleness = Idleness(self.session)
+
+    def every_call(self, visit: Visit) -> None:
+        self.idleness.listen(visit.call.step)
 
     def stepped(self, number: int) -> None:
         self.stepping.add(number)
         if self.suspects:
-            self._review(compare=False)
+            with nodes.unobserved():
+                self._review()
 
     def close(self) -> None:
         with nodes.unobserved():
-            self._review(compare=True)
+            self._review(final=True)
         for suspect in self.suspects if self.session.is_cut_short else ():  # its turn may have been yet to come
             self.session.ledger.retract(suspect.finding)
 
-    def _review(self, *, compare: bool) -> None:
+    def _review(self, *, ask: bool = False, final: bool = False) -> None:
         for suspect in list(self.suspects):
             tensor = suspect.values.tensor()
             if tensor is None:
                 continue
             reached = suspect.unreached and (tensor.grad is not None or not tensor.requires_grad)
-            if reached or nodes.version(tensor) != suspect.version or (compare and suspect.values.changed()):
+            cleared = reached or suspect.values.was_written() or (suspect.changed and suspect.changed.value)
+            is_due = self.session.step >= suspect.since + CERTAIN_AFTER
+            if not cleared and (ask or final or is_due):
+                suspect.changed = suspect.values.changed(wait=final or is_due)
+                cleared = suspect.changed.value
+            if cleared:
                 self.session.ledger.retract(suspect.finding)
-            elif self.session.step < suspect.since + CERTAIN_AFTER:
+            elif not is_due:
                 continue
             else:
                 self.session.ledger.add(suspect.finding)
@@ -72,20 +84,21 @@ class UntrainedParameter(Check):
             self.settled.update({id(t): t for t in visit.request.inputs if isinstance(t, torch.Tensor)})
             return
         leaves, step = self.session.leaves, visit.call.step
-        self._review(compare=True)
+        self._review(ask=True)
         owners, reached = leaves.owners(), [leaf for _, leaf in visit.leaves()]
         self._look_for_remade(
             visit, [leaf for leaf in reached if isinstance(leaf, Parameter) and id(leaf) not in owners]
         )
         if step < ENOUGH_STEPS or visit.call.nested:
             return
-        idle = [
+        candidates = [
             leaf
             for leaf in reached
             if id(leaf) not in self.settled and not owners.get(id(leaf), frozenset()) & self.stepping
             if leaves.tracked[id(leaf)].first_step + ENOUGH_STEPS - 2 <= step
-            if leaves.has_stayed(leaf) and (not self.session.is_single_threaded or _has_gradient(leaf))
         ]
+        if (idle := self.idleness.among(candidates, step)) is None:
+            return
         unreached = self._unreached() if self.session.is_single_threaded else []
         if (idle or unreached) and (self.stepping or any(map(leaves.has_moved, reached))):
             self.settled.update({id(tensor): tensor for tensor in idle + unreached})
@@ -167,14 +180,8 @@ class UntrainedParameter(Check):
             self.report(finding, visit.call, provisional=not certain)
             if not certain:
                 self.session.routine.allowed = False  # each step must be seen while the tensor is still alive
-                self.suspects.append(
-                    Suspect(finding, Fingerprint(tensor), nodes.version(tensor), not idle, visit.call.step)
-                )
+                self.suspects.append(Suspect(finding, Fingerprint(tensor), not idle, visit.call.step))
         return finding is not None
-
-
-def _has_gradient(leaf: torch.Tensor) -> bool:
-    return leaf.grad is not None and nodes.has_plain_data(leaf.grad) and bool(leaf.grad.any())
 
 
 def _users(visit: Visit, identities: set[int]) -> dict[int, Stack]:

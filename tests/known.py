@@ -1,0 +1,40 @@
+"""The programs with known answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import support
+
+EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(support.CASES.glob("*/expected.json"))}
+FAULTY = [name for name, expected in EXPECTED.items() if expected["kind"]]
+IN_SUBPROCESS = {"ddp_gloo", "compiled_model", "cli_exit_code", "accelerate_loop", "radical_templates"}
+
+
+def copy(name, folder, program="main.py"):
+    for package in EXPECTED[name].get("needs", ()):
+        pytest.importorskip(package)
+    shutil.copytree(support.CASES / name, folder, dirs_exist_ok=True)
+    (folder / program).replace(folder / "main.py")
+    return folder / "main.py"
+
+
+def place(site):
+    return site and f"{Path(site.file).name}:{site.line}"
+
+
+def copy_correct(name, folder):
+    return copy(name, folder, "fixed.py" if EXPECTED[name]["kind"] else "main.py")
+
+
+def assert_diagnosed(name, tmp_path):
+    expected = EXPECTED[name]
+    findings = support.watched(copy(name, tmp_path), nan=expected["kind"] == "nan-gradient").findings
+    first = findings[0]
+    assert first.kind == expected["kind"]
+    got = {"names": first.names[:1], "origin": [place(first.origin)], "trigger": [place(first.trigger)]}
+    for key, value in {**got, "fixes": [first.fixes[0].kind]}.items():
+        assert not expected.get(key) or (value and value[0] in expected[key]), key
+    return findings

@@ -1,0 +1,73 @@
+"""A GPU's worker thread and late answers, on the CPU. test_cuda.py has the real thing."""
+
+import pytest
+import torch
+
+import devices
+import known
+import support
+from gradsan.watching.session import Session
+
+SECOND_ORDER = ["curvature_optimizer", "invariant_risk_history", "learned_step_sizes", "reference_guided_denoiser"]
+COMPARING = ["manual_sgd", "wgan_gp", "jacobian_rows", "hessian_top_eigenvalue", "alternating_factorisation"]
+
+
+def told(findings):
+    return [(f.kind, f.message, f.origin and f.origin.line, [len(fix.patches) for fix in f.fixes]) for f in findings]
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("name", SECOND_ORDER)
+def test_nodes_that_a_worker_made_are_told_as_on_the_cpu(name, ahead, tmp_path):
+    expected = told(known.assert_diagnosed(name, tmp_path))
+    with devices.worker_thread(ahead=ahead):
+        assert told(known.assert_diagnosed(name, tmp_path)) == expected
+
+
+@pytest.mark.parametrize("name", COMPARING)
+def test_a_correct_program_is_not_waited_for(name, tmp_path):
+    with devices.late_answers() as waits:
+        assert support.watched(known.copy_correct(name, tmp_path)).kinds == []
+    assert waits == []
+
+
+@pytest.mark.parametrize("name", ["sentence_cnn", "affine_warp_via_data", "decay_groups_miss_one", "camera_alignment"])
+def test_late_answers_give_the_same_finding(name, tmp_path):
+    with devices.late_answers():
+        known.assert_diagnosed(name, tmp_path)
+
+
+UNVERSIONED = """
+    weight = torch.ones(3, requires_grad=True)
+    once = weight.exp()
+    for _ in range(12):
+        (once * torch.randn(3)).sum().backward(retain_graph=True)
+        weight.data -= 0.01 * weight.grad
+"""
+
+
+def test_a_late_answer_finds_a_write_that_bumps_no_version(watched):
+    with devices.late_answers():
+        assert watched(UNVERSIONED).kinds == ["stale-graph"]
+
+
+def test_late_answers_do_not_keep_the_looks_going(watched, monkeypatch):
+    source = """
+        layer, dead = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+        for x in torch.randn(400, 2):
+            (layer(x) + 0 * dead).sum().backward()
+            (layer(x) - 0 * dead).sum().backward()
+            optimizer.step()
+    """
+    looks, look = [], Session._look_closely
+    monkeypatch.setattr(Session, "_look_closely", lambda *given: looks.append(look(*given)))
+    with devices.late_answers():
+        assert watched(source).kinds == []
+    assert 10 < len(looks) < 80
+
+
+def test_a_default_device_does_not_hide_who_reads_a_gradient(watched):
+    with torch.device("cpu"):
+        (finding,) = watched("scaled = torch.ones(2, requires_grad=True) * 2\nprint(scaled.grad)").findings
+    assert (finding.kind, finding.names[0]) == ("non-leaf-grad", "scaled")
