@@ -8,12 +8,12 @@ import sys
 import time
 
 import pytest
-from test_cases import EXPECTED, copy
 
 import support
 from gradsan.edits.text import apply
 from gradsan.fix.workspace import Workspace
 from gradsan.model.errors import UsageError
+from known import EXPECTED, copy
 
 FIXABLE = ("carried-state", "computed-once", "shared-graph", "constant-gradient", "needless-retain", "stale-graph")
 ANOTHER_VALID_EDIT = {"fmri_sequence_classifier", "gaussian_splat_poses", "running_whitening_layer"}

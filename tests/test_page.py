@@ -4,9 +4,9 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from test_cases import copy
 
 import support
+from known import copy
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)

@@ -24,7 +24,7 @@ def passes(version, torch):
     python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
     commands = [
         [interpreter(version), "-m", "venv", folder],
-        [python, "-m", "pip", "install", "--quiet", "--upgrade", torch, "-e", ".[test]"],
+        [python, "-m", "pip", "install", "--quiet", "--upgrade", torch, "-e", ".[dev]"],
         [python, "-c", "import sys, torch; print('torch', torch.__version__, 'on Python', sys.version.split()[0])"],
         [python, "-m", "pytest", "-q", "-n", "auto", *sys.argv[1:]],
     ]
