@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import support
+from gradsan._torch import origins
 
 pytest.register_assert_rewrite("known")
 os.environ["GRADSAN_DEBUG"] = "1"
@@ -21,3 +22,10 @@ def watched(tmp_path):
         return support.watched(support.write(tmp_path, source), **options)
 
     return run
+
+
+@pytest.fixture(params=["anomaly", *["hook"] * hasattr(torch.autograd.graph, "node_creation_hook")])
+def each_way(request, monkeypatch):
+    """Of being told that a node was made."""
+    monkeypatch.setenv("GRADSAN_ORIGINS", request.param)
+    assert type(origins.choose()) is {"anomaly": origins.AnomalyMode, "hook": origins.CreationHook}[request.param]

@@ -27,6 +27,10 @@ def write(folder, source, name="main.py", prelude=PRELUDE):
     return path
 
 
+def here():
+    return sys._getframe(1).f_lineno
+
+
 def line_of(path, marker):
     (number,) = [i for i, line in enumerate(Path(path).read_text("utf-8").splitlines(), 1) if marker in line]
     return number

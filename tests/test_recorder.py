@@ -12,20 +12,10 @@ import torch.fx.traceback
 
 import gradsan
 import support
-from gradsan._torch import origins
 from gradsan.watching.snapshot import record_of
+from support import here
 
-WAYS = ["anomaly", *["hook"] * hasattr(torch.autograd.graph, "node_creation_hook")]
-
-
-@pytest.fixture(params=WAYS, autouse=True)
-def way(request, monkeypatch):
-    monkeypatch.setenv("GRADSAN_ORIGINS", request.param)
-    assert type(origins.choose()) is {"anomaly": origins.AnomalyMode, "hook": origins.CreationHook}[request.param]
-
-
-def here():
-    return inspect.currentframe().f_back.f_lineno
+pytestmark = pytest.mark.usefixtures("each_way")
 
 
 def test_a_node_knows_its_line_in_every_step():

@@ -51,10 +51,10 @@ BUSY = """
     layer, kept = nn.Linear(2, 2), []
     layer.hidden = [nn.Linear(2, 2)]
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    once = layer.weight.clone()
+    once, stack = layer.weight.clone(), nn.Sequential(*[nn.Tanh()] * 6)
     pile = [layer(x) for x in torch.ones(99, 2)]
     for step in range(130):
-        loss = (layer.hidden[0](layer(torch.randn(2))).tanh() + (step < 15) * once.detach()).sum()
+        loss = (layer.hidden[0](stack(layer(torch.randn(2)))).tanh() + (step < 15) * once.detach()).sum()
         torch.autograd.grad(loss, layer.bias, retain_graph=True) if step < 15 else None
         loss.backward()
         optimizer.step()
@@ -69,7 +69,7 @@ BUSY = """
 
 def callbacks():
     """Every method of the session, the recorder, the quick way and the checks."""
-    parts = ("session", "recorder", "routine", "schedule", "visit", "leaves", "idleness", "answers")
+    parts = ("session", "recorder", "routine", "schedule", "visit", "leaves", "idleness", "answers", "stretches")
     modules = [f"gradsan.watching.{name}" for name in parts]
     checks = importlib.import_module("gradsan.watching.checks")
     modules += [found.name for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}.")]

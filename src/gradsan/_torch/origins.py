@@ -17,6 +17,8 @@ from gradsan._torch.patches import replace
 
 Note = Callable[..., list[str]]
 _HOOK_KEY, _ANOMALY_KEY = "gradsan", "traceback_"
+_MOST_UNSEEN = 3000
+"""A node that the hook has seen must be counted before its graph is deep enough to overflow the stack."""
 
 
 def record_of(metadata: dict[str, Any]) -> object:
@@ -36,14 +38,33 @@ class Origins:
     def backward_ends(self) -> None:
         pass
 
+    def pause(self) -> bool:
+        """Stops noting nodes until `resume`, if it can."""
+        return False
+
+    def resume(self) -> None:
+        pass
+
 
 class CreationHook(Origins):
+    unseen = 0
+
+    def pause(self) -> bool:
+        self.unseen = _MOST_UNSEEN
+        return True
+
+    def resume(self) -> None:
+        self.unseen = 0
+
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         active = True
 
         def on_node(node: LiveNode) -> None:
             if active:
-                node.metadata["gradsan"] = note(2)  # looking at a frame costs, so this one is skipped
+                if self.unseen:
+                    self.unseen -= 1
+                else:
+                    node.metadata["gradsan"] = note(2)  # looking at a frame costs, so this one is skipped
                 if may_be_deep[0]:
                     edges(node)
 
@@ -121,6 +142,15 @@ class AnomalyMode(Origins):
         self.passes.pop()
         if self.installed and not self.users_mode[0]:
             torch._C.set_anomaly_enabled(not self.passes or False in self.passes, False)
+
+    def pause(self) -> bool:
+        if self.users_mode[0]:
+            return False
+        torch._C.set_anomaly_enabled(False, False)
+        return True
+
+    def resume(self) -> None:
+        self._apply()
 
     def _apply(self) -> None:
         if self.users_mode[0] or not self.installed:

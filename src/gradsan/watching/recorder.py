@@ -11,38 +11,13 @@ from gradsan._torch import nodes
 from gradsan.model.history import History
 from gradsan.model.site import Site, Stack
 from gradsan.watching import stacks
+from gradsan.watching.records import Record, Span
+from gradsan.watching.stretches import Stretches
 
 FIRST_TICK = 64
 SAFE_DEPTH = 6000
 _LONGEST_TICK = 20_000
 _MOST_STACKS = 20_000
-
-
-class Span:
-    """The time between two backward calls. It lives as long as a node that was made in it."""
-
-    __slots__ = ("__weakref__", "index", "step")
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.step: int | None = None
-        """The step of the call that ended it."""
-
-
-class Record(list[str]):
-    """Shared by the nodes that one place makes in one span. A list, because anomaly mode takes nothing else."""
-
-    __slots__ = ("span", "stack")
-    span: Span
-    stack: Stack
-
-    def __bool__(self) -> bool:
-        return True
-
-    def carrying(self, lines: list[str]) -> "Record":
-        copy = Record(lines)
-        copy.span, copy.stack = self.span, self.stack
-        return copy
 
 
 class Recorder:
@@ -56,6 +31,8 @@ class Recorder:
         self._stopped = False
         self.deep = True
         self.saw_novelty = False
+        self.may_skip = False
+        self.stretches = Stretches(self)
         self.may_be_deep = [False]
         """Whether enough nodes may be alive to overflow the stack when they die. A list, to be shared."""
         self.made_in_span = 0
@@ -67,10 +44,12 @@ class Recorder:
         self._tick_after = self._first_tick = FIRST_TICK
         self.span = Span(0)
         self._forget_span = self.live_spans.discard
-        self.note, self._exchange_countdown = self._build_note()
+        self.note, self.count, self._exchange_countdown = self._build_note()
 
     def end_span(self, step: int | None, next_index: int) -> None:
-        self.span.step = step
+        if self.stretches.current:
+            self.stretches.end()
+        self.span.step, self.may_skip = step, False
         self.span = Span(next_index)
         self.live_spans.add(weakref.ref(self.span, self._forget_span))
         self._records.clear()
@@ -85,13 +64,14 @@ class Recorder:
             self._exchange_countdown(longer)
 
     def stop(self) -> None:
-        self._stopped = True
+        self._stopped, self.may_skip = True, False
         self._records.clear()
         self._known.clear()
 
-    def _build_note(self) -> tuple[Callable[..., list[str]], Callable[[int], int]]:
+    def _build_note(self) -> tuple[Callable[..., list[str]], Callable[[int], None], Callable[[int], int]]:
         get_frame, is_users, records, countdown = sys._getframe, stacks.users_files, self._records, FIRST_TICK  # noqa: SLF001
         find, known, last_made = records.get, self._known, self.history.last_made
+        stretches, refused = self.stretches, self.stretches.refused
 
         def note(depth: int = 1) -> list[str]:
             nonlocal countdown
@@ -106,23 +86,31 @@ class Recorder:
                         return record
                     if not self.deep:
                         stack = known[key]  # what follows is _record, without the call
-                        record = records[key] = Record()
+                        record = Record()
                         record.span, record.stack, last_made[stack] = self.span, stack, self.span.index
+                        if key in refused or not (self.may_skip and stretches.begin(frame, key, record)):
+                            records[key] = record
                         return record
             except (KeyError, AttributeError, ValueError):  # a new file or line; no user frame; no frame at all
                 pass
+            except Exception:
+                self.on_fault()
             try:
                 return self._note_slowly(get_frame().f_back, countdown <= 0)
             except Exception:
                 self.on_fault()
                 return []
 
+        def count(unseen: int) -> None:
+            nonlocal countdown
+            countdown -= unseen
+
         def exchange_countdown(value: int) -> int:
             nonlocal countdown
             value, countdown = countdown, value
             return value
 
-        return note, exchange_countdown
+        return note, count, exchange_countdown
 
     def _note_slowly(self, start: FrameType | None, tick: bool) -> list[str]:
         if self._stopped:
@@ -132,7 +120,7 @@ class Recorder:
             self._tick_after = min(max(self.made_in_span // 4, FIRST_TICK // 2), _LONGEST_TICK)
             self._exchange_countdown(self._tick_after)
             self.may_be_deep[0] |= self.made_in_span > SAFE_DEPTH // 2
-            self.deep = self.made_in_span < _LONGEST_TICK
+            self.deep, self.may_skip = self.made_in_span < _LONGEST_TICK, False
             self._records.clear()
             if start is not None:
                 self.on_tick(start)
@@ -156,6 +144,7 @@ class Recorder:
             if stack:
                 self._stacks[stack[0]] = stack
                 self._known.clear()
+                self.stretches.callers.update(stack[1:])
             if nodes.running_node() is None:  # a device's thread runs only while the user's waits
                 self.threads.add(threading.get_ident())
             found = self._deep_records[key] = self._record(stack)

@@ -72,6 +72,7 @@ class Routine:
             if type(token) is not tuple:
                 return self.session.backward_ends(token, error)
             self.session.origins.backward_ends()
+            self.recorder.may_skip = error is None  # not after a full call, so each batch has a step that is recorded
             if error is not None and self.session.active:
                 self.catch_up()
                 request, call = calls.request(*token[0], **token[1]), self.session.history.calls[-1]
@@ -108,6 +109,7 @@ class Routine:
 
     def catch_up(self) -> None:
         """Whatever reads the history calls this first."""
+        self.recorder.stretches.end()
         log, self._log, self.left = self._log, [], 0
         for entry in log:
             (self.session.note_call if len(entry) == 3 else self.session.note_update)(*entry)

@@ -23,7 +23,8 @@ from gradsan.watching.checks import checks_for
 from gradsan.watching.guard import guarded
 from gradsan.watching.leaves import Leaves
 from gradsan.watching.ledger import Ledger
-from gradsan.watching.recorder import Recorder, Span
+from gradsan.watching.recorder import Recorder
+from gradsan.watching.records import Span
 from gradsan.watching.routine import Routine
 from gradsan.watching.schedule import Schedule, StepCounter
 from gradsan.watching.snapshot import RAN, Snapshot
@@ -77,7 +78,7 @@ class Session:
         self.active = True
         self._every_call = [c.every_call for c in self.checks if type(c).every_call is not Check.every_call]
         self._stepped = [c.stepped for c in self.checks if type(c).stepped is not Check.stepped]
-        self.origins = origins.choose()
+        self.origins = self.recorder.stretches.origins = origins.choose()
         if type(self.origins) is origins.Origins:
             self.ledger.notice("this PyTorch cannot tell where a node is made, so findings will lack those lines")
         recorder = self.recorder
@@ -237,12 +238,10 @@ class Session:
             metadata = node.metadata
             if RAN not in metadata or metadata[RAN].retains or type(node) is nodes.ACCUMULATE_GRAD:
                 metadata[RAN] = freeing if self.releasing and node in self.releasing else call
-                record = origins.record_of(metadata)
-                records[id(record)] = record
+                if record := snapshot.record_of(node):
+                    records[id(record.stack)] = record.stack
         if not call.retains:
-            for record in records.values():
-                if stack := getattr(record, "stack", None):
-                    self.history.freers[stack[0]] = call.stack
+            self.history.freers.update({stack[0]: call.stack for stack in records.values() if stack})
 
     @guarded
     def optimizer_built(self, optimizer: Optimizer) -> None:

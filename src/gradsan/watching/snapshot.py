@@ -12,7 +12,7 @@ from gradsan.model.graph import Graph, Leaf, Node
 from gradsan.model.history import Call
 from gradsan.model.holder import Holder
 from gradsan.watching.holders import Heap
-from gradsan.watching.recorder import Record
+from gradsan.watching.records import Record, in_stretch
 
 MOST_HOLDERS = 6
 RAN, HELD = "gradsan.ran", "gradsan.held"
@@ -51,7 +51,7 @@ class Snapshot:
 
 def record_of(node: LiveNode) -> Record | None:
     record = origins.record_of(node.metadata)
-    return record if type(record) is Record else None
+    return record if type(record) is Record else in_stretch(nodes.sequence(node))
 
 
 def take(outputs: Sequence[Any], *, also: Iterable[Any] = (), limit: int | None = None, probe: bool = True) -> Snapshot:
@@ -73,7 +73,7 @@ def _describe(live: LiveNode, index: int, numbers: dict[LiveNode, int], probe: b
         node.saves = tuple([save for save, _ in saves.read(live, probe=probe)])
         node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
     metadata = live.metadata
-    if type(record := origins.record_of(metadata)) is Record:
+    if record := record_of(live):
         node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
     ran_in: Call | None = metadata.get(RAN)
     node.ran_in, node.earlier_holders = ran_in, metadata.get(HELD, ())

@@ -1,0 +1,118 @@
+"""A loop that repeats records one node of each call into a library. No finding may be the worse for it."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import gradsan
+import support
+from gradsan._torch import nodes, origins
+from gradsan.watching import stretches
+from gradsan.watching.snapshot import record_of
+from support import here
+
+pytestmark = pytest.mark.usefixtures("each_way")
+
+
+def layers():
+    return nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), nn.Tanh())
+
+
+def inner_nodes(tensor):
+    return [node for node in nodes.walk([tensor.grad_fn]) if type(node) is not nodes.ACCUMULATE_GRAD]
+
+
+def test_unrecorded_nodes_know_their_line_and_step():
+    first, second, unrecorded = layers(), layers(), 0
+    with gradsan.watch():
+        for step in range(150):
+            hidden, one = first(torch.ones(1, 2)), here()
+            between, two = hidden.sin(), here()
+            out, three = second(between), here()
+            found = [record_of(node) for node in sorted(inner_nodes(out), key=nodes.sequence)]
+            assert [record.stack[0].line for record in found] == [one] * 6 + [two] + [three] * 6
+            assert {record.span.index for record in found} == {step}
+            unrecorded += origins.record_of(out.grad_fn.metadata) is None
+            out.sum().backward()
+    assert 80 < unrecorded < 125
+
+
+def test_a_line_of_the_users_under_a_library_call_keeps_its_nodes():
+    made = []
+
+    class Own(nn.Module):
+        def forward(self, x):
+            made[:] = x.sin(), here()
+            return made[0]
+
+    model = nn.Sequential(layers(), Own())
+    with gradsan.watch():
+        for _ in range(80):
+            model(torch.ones(1, 2)).sum().backward()
+            assert record_of(made[0].grad_fn).stack[0].line == made[1]
+
+
+def test_the_recording_resumes_after_an_exception_that_is_kept():
+    model = layers().append(nn.Unflatten(0, (1, 1)))
+    with gradsan.watch():
+        for step in range(80):
+            try:
+                out, line = model(torch.ones(1 + (step == 70), 2)), here()
+            except RuntimeError as error:
+                kept, out = error, model[0].bias.sin()
+            if step == 70:
+                assert record_of(out.grad_fn) is None  # unknown, which is better than the line that raised
+            else:
+                assert record_of(out.grad_fn).stack[0].line == line
+            out.sum().backward()
+    assert kept.__traceback__
+
+
+def test_no_tensor_lives_longer():
+    model = layers()
+    with gradsan.watch():
+        for _ in range(80):
+            x = torch.ones(1, 2)
+            before = sys.getrefcount(x)
+            model(x).sum().backward()
+            assert sys.getrefcount(x) == before
+
+
+LOOP = """
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), nn.Tanh())
+    optimizer, state, kept = torch.optim.SGD(model.parameters(), lr=0.01), torch.ones(1, 2), []
+    for step in range(260):
+        optimizer.zero_grad()
+        state = model(state if step == {carry} else state.detach())
+        if step == {overwrite}:
+            state.mul_(2)
+        state.sum().backward()
+        optimizer.step()
+        if step > {leak}:
+            kept.append(state)
+    for x in torch.ones({evaluate}, 1, 2):
+        kept.append(model(x))
+"""
+HEALTHY = {"carry": -1, "overwrite": -1, "leak": 999, "evaluate": 0}
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        *(({"carry": step}, "carried-state") for step in range(140, 160, 3)),
+        ({"overwrite": 150}, "modified-in-place"),
+        ({"leak": 150}, "graph-leak"),
+        ({"evaluate": 200}, "graph-leak"),
+    ],
+    ids=str,
+)
+def test_a_late_fault_is_told_as_if_all_were_recorded(fault, kind, tmp_path, monkeypatch):
+    path = support.write(tmp_path, LOOP.format(**HEALTHY | fault))
+    (found,) = support.watched(path).findings
+    monkeypatch.setattr(stretches.Stretches, "begin", lambda *given: False)
+    (expected,) = support.watched(path).findings
+    assert found.kind == kind
+    assert (found.message, found.origin, found.trigger) == (expected.message, expected.origin, expected.trigger)
+    assert [event.site for event in found.events] == [event.site for event in expected.events]
