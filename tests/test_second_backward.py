@@ -236,3 +236,38 @@ def test_the_search_runs_none_of_the_users_code(watched):
     """
     )
     assert (outcome.kinds, outcome.printed) == (["shared-graph"], "1 9\n")
+
+
+EXITS = """
+    blocks, head = [nn.Linear(2, 2) for _ in range(3)], nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(nn.ModuleList([*blocks, head]).parameters(), lr=0.1)
+    for h in torch.randn(4, 1, 2):
+        for block in {}:
+            h = block(h).tanh()
+            head(h).pow(2).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("blocks", "kind"), [("blocks", "shared-graph"), ("blocks[:1] * 3", "carried-state")])
+def test_a_loop_over_layers_is_not_one_over_time(blocks, kind, watched):
+    assert watched(EXITS.format(blocks)).kinds == [kind]
+
+
+PEERS = """
+    nets = [nn.Linear(2, 2) for _ in range(2)]
+    optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
+    for x in torch.randn(4, 1, 2):
+        outputs = [net(x).tanh() for net in nets]
+        for i in range(2):
+            (outputs[i] - outputs[1 - i]).pow(2).sum().backward()
+            optimizers[{}].step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("stepped", "kind", "fix"), [("i", "shared-graph", "detach"), (0, "computed-once", "recompute")]
+)
+def test_a_loop_over_networks_is_not_one_over_steps(stepped, kind, fix, watched):
+    (finding,) = watched(PEERS.format(stepped)).findings
+    assert (finding.kind, finding.fixes[0].kind) == (kind, fix)

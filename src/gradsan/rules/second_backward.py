@@ -58,11 +58,25 @@ def cause(reuse: Reuse) -> str:
         return "shared-graph"
     if call.cell is not None and call.cell != earlier.cell and not order.loops_of(call.stack):
         return "carried-state" if reuse.is_remade and not reuse.root_is_spent else "shared-graph"
+    if earlier.stack == call.stack and (_goes_through_layers(reuse) or shared_graph.trains_peers(reuse)):
+        return "shared-graph"
     if reuse.is_remade and not reuse.root_is_spent and not order.left_its_loop(earlier.stack, call.stack):
         return "carried-state"
     if not reuse.updated and earlier.stack == call.stack and _is_one_step(reuse):
         return "shared-graph"
     return "computed-once"
+
+
+def _goes_through_layers(reuse: Reuse) -> bool:
+    """A loop over layers, each with a loss, looks like one over time, but uses other weights in each round."""
+    graph, old = reuse.scene.graph, set(reuse.old_graph)
+    loops = order.loops_of(reuse.scene.call.stack)
+    if reuse.updated or not loops or _steps_in(loops[0]):
+        return False
+    made = {node.stack for node in reuse.frontier}
+    again = [node for node in graph.nodes if node.stack in made and node not in old and not node.leaf]
+    weights = {leaf.identity for leaf in graph.leaves(again, lambda node: node not in old) if leaf.is_parameter}
+    return bool(weights) and not weights & {leaf.identity for leaf in reuse.sources}
 
 
 def _is_one_step(reuse: Reuse) -> bool:

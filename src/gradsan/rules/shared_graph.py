@@ -39,7 +39,7 @@ from gradsan.model.site import innermost
 from gradsan.model.words import quoted
 from gradsan.rules import gradient_use
 from gradsan.rules.reuse import Reuse
-from gradsan.source import syntax
+from gradsan.source import order, syntax
 
 
 def finding(reuse: Reuse) -> Finding:
@@ -87,6 +87,11 @@ def fixes(reuse: Reuse, values: list[Value]) -> tuple[list[Fix], str]:
         return [fix], "retain_graph=True: it does not reach the backward pass that a checkpoint runs by itself."
     if not first.accumulates:
         return _after_grad(reuse)
+    if first.stack == second.stack and trains_peers(reuse):
+        name = quoted([value.name for value in values], "the shared value")
+        summary = f"In each network's loss, detach the part of {name} that comes from the other networks."
+        avoid = "retain_graph=True: the step between the calls overwrites weights that the graph saved."
+        return [Fix("detach", summary, "Each loss then trains its own optimizer's weights.")], avoid
     if cut := detach_one_loss(reuse, values):
         return [
             cut
@@ -127,6 +132,20 @@ def fixes(reuse: Reuse, values: list[Value]) -> tuple[list[Fix], str]:
     retained = _retain(first)
     retained.effect = "retain_graph=True is right here too: same gradients, but the shared part runs twice."
     return [summed, retained], ""
+
+
+def trains_peers(reuse: Reuse) -> bool:
+    """Whether the loop around the call steps another optimizer in each round, each on a part of the shared value."""
+    loop = next(iter(order.loops_of(reuse.scene.call.stack)), None)
+    if not isinstance(loop, ast.For) or any(loop in order.loops_of(node.stack) for node in reuse.frontier):
+        return False
+    steps = [node.func for node in ast.walk(loop) if isinstance(node, ast.Call) and syntax.calls(node, "step")]
+    varies = _names_in(loop.target) & {name for step in steps for name in _names_in(step)}
+    return bool(varies) and len({leaf.optimizers for leaf in reuse.sources if leaf.optimizers}) > 1
+
+
+def _names_in(code: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
 
 
 def _discards_gradients(reuse: Reuse, stepped: set[int]) -> bool:
