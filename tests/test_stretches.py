@@ -36,7 +36,7 @@ def test_unrecorded_nodes_know_their_line_and_step():
             assert {record.span.index for record in found} == {step}
             unrecorded += origins.record_of(out.grad_fn.metadata) is None
             out.sum().backward()
-    assert 80 < unrecorded < 125
+    assert 120 < unrecorded < 146
 
 
 def test_a_line_of_the_users_under_a_library_call_keeps_its_nodes():
@@ -101,9 +101,9 @@ HEALTHY = {"carry": -1, "overwrite": -1, "leak": 999, "evaluate": 0}
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
-        *(({"carry": step}, "carried-state") for step in range(140, 160, 3)),
+        *(({"carry": step}, "carried-state") for step in (5, 6, 7, 8, 13, 150, 155, 156)),
         ({"overwrite": 150}, "modified-in-place"),
-        ({"leak": 150}, "graph-leak"),
+        *(({"leak": step}, "graph-leak") for step in (0, 150)),
         ({"evaluate": 200}, "graph-leak"),
     ],
     ids=str,

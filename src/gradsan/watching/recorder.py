@@ -32,6 +32,7 @@ class Recorder:
         self.deep = True
         self.saw_novelty = False
         self.may_skip = False
+        """Whether a call into a library may go unrecorded after its first node."""
         self.stretches = Stretches(self)
         self.may_be_deep = [False]
         """Whether enough nodes may be alive to overflow the stack when they die. A list, to be shared."""
@@ -78,10 +79,10 @@ class Recorder:
             countdown -= 1
             try:
                 frame: Any = get_frame(depth)
-                while not is_users[frame.f_code.co_filename]:
+                while not is_users[(code := frame.f_code).co_filename]:
                     frame = frame.f_back
                 if countdown > 0:
-                    key = id(frame.f_code) << 20 | frame.f_lasti
+                    key = id(code) + frame.f_lasti  # stacks.place_of, without the call
                     if (record := find(key)) is not None:
                         return record
                     if not self.deep:
@@ -130,12 +131,12 @@ class Recorder:
         if frame is not None and not self.deep:
             site = stacks.site_at(frame.f_code, frame.f_lasti)
             if site in self._stacks:
-                place = id(frame.f_code) << 20 | frame.f_lasti
+                place = stacks.place_of(frame)
                 self._known[place] = self._stacks[site]
                 record = self._records[place] = self._record(self._stacks[site])
                 return record
         frames = stacks.users_frames(frame or start)
-        key = tuple([id(frame.f_code) << 20 | frame.f_lasti for frame in frames])
+        key = tuple(map(stacks.place_of, frames))
         if (found := self._deep_records.get(key)) is None:
             stack = stacks.stack_of(frames)
             if stack and stack[0] not in self._stacks:
@@ -148,7 +149,9 @@ class Recorder:
             if nodes.running_node() is None:  # a device's thread runs only while the user's waits
                 self.threads.add(threading.get_ident())
             found = self._deep_records[key] = self._record(stack)
-        if len(frames) == 1 and frame is not None and frame.f_back is None:  # top level: it has no other callers
+        if frame is not None and self.may_skip and self.stretches.is_known(key[0]):
+            self.stretches.begin(frame, key[0], found)
+        elif len(frames) == 1 and frame is not None and frame.f_back is None:  # top level: it has no other callers
             self._records[key[0]] = found
         return found
 

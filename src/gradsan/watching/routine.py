@@ -18,10 +18,12 @@ from gradsan.watching.visit import Visit
 if TYPE_CHECKING:
     from gradsan.watching.session import Session
 
-BATCH = 32
+BATCH = 36
+"""With _MANY_SPANS, no more than the steps that make a leak, so that none is found later for it."""
 SETTLED_RUNS = 26
 _MANY_SPANS = 12
 _MOST_LINES = 64
+_RECORD_EVERY = 31
 
 
 class Routine:
@@ -31,9 +33,10 @@ class Routine:
         self.session, self.recorder = session, session.recorder
         self.allowed = True
         self.left = 0
-        """How many more entries may be logged before a call goes the full way."""
+        """How many more calls may be logged before a call goes the full way."""
         self._lines: dict[tuple[int, ...], Call] = {}
         """For each way to a backward call, one that came by it."""
+        self._skips = False
         self._log: list[tuple[Any, ...]] = []
 
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
@@ -42,9 +45,9 @@ class Routine:
             return None
         try:
             key = stacks.key_of(frame)
-            if self.left > 0 and key in self._lines and not (arguments[2] or recorder.saw_novelty):
+            if self.left and (alike := self._lines.get(key)) and not (arguments[2] or recorder.saw_novelty):
                 self.left -= 1
-                self._log.append((self._lines[key], recorder.span, next_sequence()))
+                self._log.append((alike, recorder.span, next_sequence()))
                 session.calls += 1
                 recorder.end_span(None, session.calls)
                 session.origins.backward_begins(threaded=False)
@@ -61,24 +64,29 @@ class Routine:
     def _plan_ahead(self, key: tuple[int, ...], visit: Visit) -> None:
         session, call = self.session, visit.call
         self.allowed &= not call.nested and session.is_single_threaded
-        settled = session.schedule.runs[call.stack] >= SETTLED_RUNS and call.step > session.schedule.until
+        runs = session.schedule.runs[call.stack]
+        settled = runs >= SETTLED_RUNS and call.step > session.schedule.until
         quiet = not call.retains and len(self.recorder.live_spans) < _MANY_SPANS
-        self.left = BATCH if self.allowed and settled and quiet else 0
+        self.left = min(BATCH, runs // 3) if self.allowed and settled and quiet else 0
+        # A leak is counted by its recorded nodes, so all are recorded if there may be one, and now and then.
+        few = len(self.recorder.live_spans) < min(_MANY_SPANS, call.index)
+        self._skips = few and session.is_single_threaded and not (call.nested or session.has_workers)
         if self.left and len(self._lines) < _MOST_LINES:
             self._lines[key] = call
 
     def backward_ends(self, token: Any, error: BaseException | None) -> None:
+        session = self.session
         try:
+            self.recorder.may_skip = self._skips and error is None and session.calls % _RECORD_EVERY > 0
             if type(token) is not tuple:
-                return self.session.backward_ends(token, error)
-            self.session.origins.backward_ends()
-            self.recorder.may_skip = error is None  # not after a full call, so each batch has a step that is recorded
-            if error is not None and self.session.active:
+                return session.backward_ends(token, error)
+            session.origins.backward_ends()
+            if error is not None and session.active:
                 self.catch_up()
-                request, call = calls.request(*token[0], **token[1]), self.session.history.calls[-1]
-                self.session.finish(Visit(self.session, call, request, sys._getframe(2)), error)  # noqa: SLF001
+                request, call = calls.request(*token[0], **token[1]), session.history.calls[-1]
+                session.finish(Visit(session, call, request, sys._getframe(2)), error)  # noqa: SLF001
         except Exception:
-            self.session.give_up()
+            session.give_up()
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         try:
@@ -92,16 +100,13 @@ class Routine:
         if not session.active:
             return
         try:
-            is_users = stacks.users_files
             frame: Any = sys._getframe(2)  # noqa: SLF001
-            while frame.f_back is not None:
-                file = frame.f_code.co_filename
-                if is_users[file] if file in is_users else stacks.is_users_frame(frame):
-                    break
-                frame = frame.f_back
+            frame = frame.f_back or frame  # the one that called step()
+            if not stacks.users_files.get(frame.f_code.co_filename):
+                while not stacks.is_users_frame(frame) and frame.f_back is not None:
+                    frame = frame.f_back
             self._log.append((id(optimizer), frame.f_code, frame.f_lasti, next_sequence(), session.calls))
-            self.left -= 1
-            if self.left < 0:
+            if not self.left or len(self._log) > 4 * BATCH:
                 session.leaves.number(optimizer)  # it may have been built before the watching began
                 self.catch_up()
         except Exception:
@@ -111,5 +116,6 @@ class Routine:
         """Whatever reads the history calls this first."""
         self.recorder.stretches.end()
         log, self._log, self.left = self._log, [], 0
+        note_call, note_update = self.session.note_call, self.session.note_update
         for entry in log:
-            (self.session.note_call if len(entry) == 3 else self.session.note_update)(*entry)
+            (note_call if len(entry) == 3 else note_update)(*entry)

@@ -249,7 +249,6 @@ class Session:
             number = self.leaves.note_group(optimizer, self.step)
         self.history.optimizers.setdefault(number, stacks.stack_of(stacks.users_frames(sys._getframe())))  # noqa: SLF001
 
-    @guarded
     def note_update(self, optimizer: int, code: CodeType, instruction: int, sequence: int, before: int) -> None:
         """`optimizer` is its id."""
         if (number := self.leaves.numbers.get(optimizer)) is None:
@@ -259,7 +258,6 @@ class Session:
         for stepped in self._stepped:
             stepped(number)
 
-    @guarded
     def note_call(self, alike: Call, span: Span, sequence: int) -> None:
         """For a call that went the quick way."""
         step = self.counter.step_of(alike.stack, alike.accumulates, self.schedule, bool(self.leaves.optimizers))

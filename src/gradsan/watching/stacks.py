@@ -73,10 +73,15 @@ def stack_of(frames: list[FrameType]) -> Stack:
     return tuple([site_at(frame.f_code, frame.f_lasti) for frame in frames])
 
 
+def place_of(frame: FrameType) -> int:
+    """A code object holds its instructions, so this address is no other's."""
+    return id(frame.f_code) + frame.f_lasti
+
+
 def key_of(frame: FrameType | None) -> tuple[int, ...]:
     key: list[int] = []
     while frame is not None:
-        key += id(frame.f_code), frame.f_lasti
+        key.append(id(frame.f_code) + frame.f_lasti)
         frame = frame.f_back
     return tuple(key)
 

@@ -56,6 +56,9 @@ class Stretches:
         self.lengths: dict[int, int] = {}
         self.current: tuple[int, int, int, Stack, weakref.ref[Record]] | None = None
 
+    def is_known(self, place: int) -> bool:
+        return place in self.lengths and place not in self.refused
+
     def begin(self, caller: FrameType, place: int, record: Record) -> bool:
         """Called for the first node of a call. True if the recording is off until that returns."""
         frame = sys._getframe()  # noqa: SLF001
@@ -88,7 +91,7 @@ class Stretches:
         frame: FrameType | None = sys._getframe()  # noqa: SLF001
         while frame is not None and id(frame) != caller:
             frame = frame.f_back
-        in_time = frame is not None and id(frame.f_code) << 20 | frame.f_lasti == place
+        in_time = frame is not None and id(frame.f_code) + frame.f_lasti == place
         if in_time:
             recorder.span.stretches.append((start, stop, stack))
             spans_with_stretches.add(weakref.ref(recorder.span, spans_with_stretches.discard))
