@@ -71,3 +71,20 @@ def test_a_default_device_does_not_hide_who_reads_a_gradient(watched):
     with torch.device("cpu"):
         (finding,) = watched("scaled = torch.ones(2, requires_grad=True) * 2\nprint(scaled.grad)").findings
     assert (finding.kind, finding.names[0]) == ("non-leaf-grad", "scaled")
+
+
+@pytest.mark.parametrize("written", ["model.gain", "model.gain.data"])
+def test_a_first_update_that_comes_before_the_answer_is_no_alarm(written, watched):
+    source = f"""
+        model = nn.Linear(2, 2)
+        model.gain = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step, x in enumerate(torch.randn(60, 2), 1):
+            (model(x) * model.gain).pow(2).sum().backward()
+            if step % 12 == 0:
+                optimizer.step()
+                with torch.no_grad():
+                    {written}.sub_(0.01 * model.gain.grad)
+    """
+    with devices.late_answers():
+        assert watched(source).kinds == []

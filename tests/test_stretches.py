@@ -1,6 +1,9 @@
 """A loop that repeats records one node of each call into a library. No finding may be the worse for it."""
 
+import gc
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,12 +75,16 @@ def test_the_recording_resumes_after_an_exception_that_is_kept():
 
 def test_no_tensor_lives_longer():
     model = layers()
+
+    def forward():
+        local = torch.ones(1, 2)
+        return model(torch.ones(1, 2)), weakref.ref(local)
+
     with gradsan.watch():
         for _ in range(80):
-            x = torch.ones(1, 2)
-            before = sys.getrefcount(x)
-            model(x).sum().backward()
-            assert sys.getrefcount(x) == before
+            out, local = forward()
+            assert local() is None
+            out.sum().backward()
 
 
 LOOP = """
@@ -116,3 +123,49 @@ def test_a_late_fault_is_told_as_if_all_were_recorded(fault, kind, tmp_path, mon
     assert found.kind == kind
     assert (found.message, found.origin, found.trigger) == (expected.message, expected.origin, expected.trigger)
     assert [event.site for event in found.events] == [event.site for event in expected.events]
+
+
+def test_no_python_code_runs_in_a_finalizer():
+    """A KeyboardInterrupt that was raised there would be swallowed."""
+    model, entered, unrecorded = layers(), [], 0
+
+    def on_event(frame, event, argument):
+        if event == "call" and frame.f_back.f_code is forward.__code__:
+            entered.append(frame.f_code.co_name)
+
+    def forward():
+        return model(torch.ones(1, 2))
+
+    with gradsan.watch():
+        for _ in range(20):
+            sys.setprofile(on_event)
+            out = forward()
+            sys.setprofile(None)
+            unrecorded += origins.record_of(out.grad_fn.metadata) is None
+            out.sum().backward()
+    assert unrecorded > 5 and set(entered) == {"_wrapped_call_impl"}
+
+
+def test_all_is_recorded_once_another_thread_runs_the_model():
+    model = layers()
+
+    def forward():
+        return model(torch.ones(1, 2))
+
+    with gradsan.watch(), ThreadPoolExecutor(1) as actor:
+        for step in range(70):
+            outputs = [actor.submit(forward).result()] if step > 60 else []
+            outputs.append(forward())
+            if step > 60:
+                assert all(origins.record_of(out.grad_fn.metadata) for out in outputs)
+            outputs[-1].sum().backward()
+
+
+def test_a_frame_that_outlives_the_watch_switches_nothing_on():
+    model = layers().append(nn.Unflatten(0, (1, 1)))
+    with pytest.raises(RuntimeError) as caught, gradsan.watch():
+        for step in range(20):
+            model(torch.ones(1 + (step == 19), 2)).sum().backward()
+    del caught
+    gc.collect()
+    assert not torch._C.is_anomaly_enabled()

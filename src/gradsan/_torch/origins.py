@@ -1,10 +1,11 @@
 """The two ways of being told that a node was made. Each stores what `note` returns in the node's metadata."""
 
+import itertools
 import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -29,6 +30,9 @@ def record_of(metadata: dict[str, Any]) -> object:
 class Origins:
     """Records nothing: what is left if PyTorch offers neither way."""
 
+    resuming: Iterator[object] = itertools.repeat(None)
+    """Each item that is taken ends a pause, without running any Python code."""
+
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         pass
 
@@ -39,22 +43,18 @@ class Origins:
         pass
 
     def pause(self) -> bool:
-        """Stops noting nodes until `resume`, if it can."""
+        """Stops noting nodes for a while, if it can."""
         return False
-
-    def resume(self) -> None:
-        pass
 
 
 class CreationHook(Origins):
-    unseen = 0
+    def __init__(self) -> None:
+        self.unseen = 0
+        self.resuming = itertools.starmap(setattr, itertools.repeat((self, "unseen", 0)))
 
     def pause(self) -> bool:
         self.unseen = _MOST_UNSEEN
         return True
-
-    def resume(self) -> None:
-        self.unseen = 0
 
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         active = True
@@ -92,6 +92,8 @@ class AnomalyMode(Origins):
         self.users_mode = (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         self.passes: list[bool] = []
         self.installed = False
+        self._between_passes = [True, False]
+        self.resuming = itertools.starmap(torch._C.set_anomaly_enabled, itertools.repeat(self._between_passes))
 
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         original = fx_traceback.format_stack
@@ -149,10 +151,8 @@ class AnomalyMode(Origins):
         torch._C.set_anomaly_enabled(False, False)
         return True
 
-    def resume(self) -> None:
-        self._apply()
-
     def _apply(self) -> None:
+        self._between_passes[:] = self.users_mode if self.users_mode[0] else (True, False)
         if self.users_mode[0] or not self.installed:
             torch._C.set_anomaly_enabled(*self.users_mode)
         else:

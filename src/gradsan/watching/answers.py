@@ -1,6 +1,7 @@
 """Asking a GPU a question without waiting for it."""
 
 import itertools
+import os
 import threading
 
 import torch
@@ -25,7 +26,7 @@ def wait_for(tensor: torch.Tensor) -> None:
 
 
 def _send(flag: torch.Tensor) -> torch.Tensor:
-    with _lock:
+    with _lock, torch.inference_mode(False):
         buffer, place = divmod(next(_taken), _SLOTS)
         if buffer >= len(_buffers):
             _buffers.append(torch.full((_SLOTS,), _UNANSWERED, dtype=torch.int8, device="cpu", pin_memory=True))
@@ -38,11 +39,12 @@ class Answer:
     def __init__(self, flag: torch.Tensor | bool) -> None:
         self._slot = _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) else None
         self._value = bool(flag) if self._slot is None else None
+        self._process = os.getpid()  # a forked child does not inherit pinned memory
 
     @property
     def value(self) -> bool | None:
         """None until it has arrived."""
-        if self._slot is not None:
+        if self._slot is not None and self._process == os.getpid():
             with nodes.unobserved():
                 if (found := int(self._slot)) != _UNANSWERED:
                     self._slot, self._value = None, bool(found)

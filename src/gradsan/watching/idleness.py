@@ -32,7 +32,8 @@ class Idleness:
             self._is_waiting = True
             return None
         found = [(leaf, *self._asked.pop(key)) for key, leaf in keyed.items() if key in self._asked]
-        return [leaf for leaf, moved, has_gradient in found if has_gradient.value and not moved.value]
+        idle = [leaf for leaf, moved, has_gradient in found if has_gradient.value and not moved.value]
+        return [leaf for leaf in idle if not self.session.leaves.has_moved(leaf)]  # since it was asked
 
     def listen(self, step: int) -> None:
         if self._is_waiting and self._have_arrived():

@@ -2,6 +2,7 @@
 
 import bisect
 import weakref
+from collections.abc import Callable
 
 from gradsan.model.site import Stack
 
@@ -37,10 +38,14 @@ class Record(list[str]):
 
 spans_with_stretches: set[weakref.ref[Span]] = set()
 """Few: nothing goes unrecorded while many spans are alive."""
+unsettled: set[Callable[[], None]] = set()
+"""Each adds a stretch that is not yet in its span."""
 
 
 def in_stretch(sequence: int) -> Record | None:
     """For a node that was made while the recording was off."""
+    while unsettled:
+        unsettled.pop()()
     for span in filter(None, [reference() for reference in list(spans_with_stretches)]):
         place = bisect.bisect(span.stretches, sequence, key=lambda stretch: stretch[0])
         if place and sequence < span.stretches[place - 1][1]:

@@ -78,7 +78,8 @@ class Session:
         self.active = True
         self._every_call = [c.every_call for c in self.checks if type(c).every_call is not Check.every_call]
         self._stepped = [c.stepped for c in self.checks if type(c).stepped is not Check.stepped]
-        self.origins = self.recorder.stretches.origins = origins.choose()
+        self.origins = origins.choose()
+        self.recorder.stretches.use(self.origins)
         if type(self.origins) is origins.Origins:
             self.ledger.notice("this PyTorch cannot tell where a node is made, so findings will lack those lines")
         recorder = self.recorder
@@ -120,6 +121,7 @@ class Session:
     def stop(self) -> None:
         self.conclude()
         self.active = False
+        self.recorder.stretches.abandon()
         self.undo.close()
 
     @guarded

@@ -7,13 +7,17 @@ frame carries an object whose death says that the call has returned.
 import inspect
 import sys
 import weakref
-from types import FrameType
+from functools import partial
+from operator import attrgetter
+from threading import get_ident
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
-from gradsan._torch import compiler, origins
 from gradsan._torch.nodes import next_sequence
+from gradsan._torch.origins import Origins
 from gradsan.model.site import Site, Stack
-from gradsan.watching.records import Record, spans_with_stretches
+from gradsan.watching import stacks
+from gradsan.watching.records import Record, spans_with_stretches, unsettled
 
 if TYPE_CHECKING:
     from gradsan.watching.recorder import Recorder
@@ -21,81 +25,85 @@ if TYPE_CHECKING:
 SHORTEST = 5
 """With fewer nodes, switching costs more than it saves."""
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_UNLINKS_FRAMES = sys.version_info >= (3, 11, 1)  # before, a finalizer could see the frame that is dying
 
 
-class _Return:
-    """It stands as a frame's trace function, which nothing calls unless a debugger starts."""
-
-    __slots__ = ("stretches", "ticket")
-    stretches: "Stretches"
-    ticket: object
-
-    def __call__(self, *event: object) -> None:
-        return None
-
-    def __del__(self) -> None:
-        try:
-            if self.stretches.current is self.ticket:
-                self.stretches.end()
-        except Exception:
-            self.stretches.recorder.on_fault()
-
-
-compiler.hide(_Return.__del__)
+def _ignore(*event: object) -> None:
+    """Stands as a frame's trace function, which nothing calls unless a debugger starts."""
 
 
 class Stretches:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
-        self.origins = origins.Origins()
         self.refused: set[int] = set()
         """The places whose nodes are all recorded."""
         self.callers: set[Site] = set()
         """The places under which a line of the user's has made a node."""
         self.lengths: dict[int, int] = {}
-        self.current: tuple[int, int, int, Stack, weakref.ref[Record]] | None = None
+        self.current: tuple[int, int, Stack, weakref.ref[Record], object] | None = None
+        self._returns: list[tuple[int, tuple[CodeType, int], object]] = []
+        self._caller: list[FrameType] = []
+        self.use(Origins())
+
+    def use(self, origins: Origins) -> None:
+        # The finalizer is built of builtins alone. In Python code a signal's handler could run, and
+        # what it raises, such as KeyboardInterrupt, would be swallowed.
+        # It must not look for the running frame either: sys._getframe() crashes there on Python 3.13.
+        places = map(attrgetter("f_code", "f_lasti"), iter(self._caller.pop, None))
+        returns = zip(iter(next_sequence, None), places, origins.resuming, strict=False)
+        self._origins, self._on_return = origins, partial(next, map(self._returns.append, returns))
 
     def is_known(self, place: int) -> bool:
         return place in self.lengths and place not in self.refused
 
     def begin(self, caller: FrameType, place: int, record: Record) -> bool:
         """Called for the first node of a call. True if the recording is off until that returns."""
+        threads = self.recorder.threads
+        threads.add(get_ident())
+        if self._returns:
+            self.end()
         frame = sys._getframe()  # noqa: SLF001
         while (above := frame.f_back) is not caller and above is not None:
             frame = above
         if place not in self.lengths and not self._is_worth_trying(frame, record):
             self.refused.add(place)
+        if place in self.refused or self.current or len(threads) > 1 or frame.f_trace or sys.gettrace():
             return False
-        if self.current or frame.f_trace or sys.gettrace():
+        if not self._origins.pause():
             return False
-        frame.f_trace = watcher = _Return()
-        watcher.stretches = self
-        watcher.ticket = ticket = (place, id(caller), next_sequence() - 1, record.stack, weakref.ref(record))
-        if self.origins.pause():
-            self.current = ticket
-        return self.current is ticket
+        frame.f_trace = carried = partial(_ignore)
+        on_return = weakref.ref(carried, self._on_return)
+        self.current = (place, next_sequence() - 1, record.stack, weakref.ref(record), on_return)
+        self._caller[:] = [caller]
+        unsettled.add(self.end)
+        return True
 
     def _is_worth_trying(self, frame: FrameType, record: Record) -> bool:
         in_library = not frame.f_globals.get("__name__", "").startswith("gradsan.")
-        returns = not frame.f_code.co_flags & _RESUMABLE and _UNLINKS_FRAMES
+        returns = not frame.f_code.co_flags & _RESUMABLE
         return in_library and returns and next_sequence() > 0 and record.stack[0] not in self.callers
 
+    def abandon(self) -> None:
+        """After the watch, a finalizer must not switch the recording on."""
+        self.current = None
+        self._caller.clear()
+
     def end(self) -> None:
-        """Also called by whatever needs the recording on: a traceback may keep the frame long after the call."""
+        """Settles the last stretch, and cuts it short if it is open: a traceback may keep its frame for long."""
+        unsettled.discard(self.end)
         if self.current is None:
             return
-        (place, caller, start, stack, first), self.current = self.current, None
-        self.origins.resume()
-        recorder, stop = self.recorder, next_sequence()
-        frame: FrameType | None = sys._getframe()  # noqa: SLF001
-        while frame is not None and id(frame) != caller:
-            frame = frame.f_back
-        in_time = frame is not None and id(frame.f_code) + frame.f_lasti == place
+        (place, start, stack, first), self.current, recorder = self.current[:4], None, self.recorder
+        if self._returns:
+            stop, (code, instruction), _ = self._returns.pop()
+            in_time = id(code) + instruction == place
+        else:
+            self._caller.clear()
+            next(self._origins.resuming)
+            stop, in_time = next_sequence(), place in stacks.key_of(sys._getframe())  # noqa: SLF001
         if in_time:
             recorder.span.stretches.append((start, stop, stack))
             spans_with_stretches.add(weakref.ref(recorder.span, spans_with_stretches.discard))
-        recorder.count(stop - start - 1)
+            recorder.count(stop - start - 1)
         if not in_time or self.lengths.setdefault(place, stop - start) != stop - start:
             self.refused.add(place)
             recorder.deep = recorder.saw_novelty = True

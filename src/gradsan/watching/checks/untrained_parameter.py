@@ -177,6 +177,8 @@ class UntrainedParameter(Check):
             finding = untrained_parameter.not_reached(scene, group, census)
         if finding:
             certain = idle and (group.hidden or census.has_orphans)
+            if certain and self.session.leaves.has_moved(tensor, wait=True):  # a GPU's answer is some steps old
+                return False
             self.report(finding, visit.call, provisional=not certain)
             if not certain:
                 self.session.routine.allowed = False  # each step must be seen while the tensor is still alive
