@@ -39,7 +39,7 @@ def _count_to(number):
 
 
 @contextlib.contextmanager
-def worker_thread(*, ahead=False):
+def worker_thread(lead=None):
     """Nodes run on a thread that has sequence numbers of its own and no frames of the user's."""
     variable = torch.autograd.Variable
     with (
@@ -47,8 +47,8 @@ def worker_thread(*, ahead=False):
         mock.patch.object(variable, "_execution_engine", _Engine(variable._execution_engine, worker)),
         mock.patch.object(passes, "runs_on_worker", lambda output: getattr(output, "grad_fn", None) is not None),
     ):
-        if ahead:
-            worker.submit(_count_to, nodes.next_sequence() + 50_000).result()
+        if lead is not None:
+            worker.submit(_count_to, nodes.next_sequence() + lead).result()
         yield
 
 

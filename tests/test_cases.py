@@ -55,9 +55,13 @@ def test_printed_report(name, tmp_path):
     known.copy(name, tmp_path)
     flags = ["--nan"] if EXPECTED[name]["kind"] == "nan-gradient" else []
     stderr = support.cli("run", *flags, "main.py", cwd=tmp_path).stderr
-    report = stderr[min(i for start in ("error[", "warning[") if (i := stderr.find(start)) >= 0) :]
+    # On a busy machine the program's own traceback or warning can come after a finding, which is then recalled.
+    findings = re.findall(r"^(?:error|warning)\[[^\n]*\n\n.*?^  more: [^\n]*\n\n", stderr, re.MULTILINE | re.DOTALL)
+    report = "".join(findings) + stderr.splitlines(keepends=True)[-1]
     report = re.sub(r"Over \d+ steps", "Over NN steps", report)  # PyTorch versions differ by one
     snapshot = support.TESTS / "snapshots" / f"{name}.txt"
     if os.environ.get("UPDATE_SNAPSHOTS"):
         snapshot.write_text(report)
     assert report == snapshot.read_text()
+    if name == "siamese_signatures":  # it always goes on to fail after its finding
+        assert "(in full above)" in stderr

@@ -16,11 +16,11 @@ def told(findings):
     return [(f.kind, f.message, f.origin and f.origin.line, [len(fix.patches) for fix in f.fixes]) for f in findings]
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("lead", [None, 50_000])
 @pytest.mark.parametrize("name", SECOND_ORDER)
-def test_nodes_that_a_worker_made_are_told_as_on_the_cpu(name, ahead, tmp_path):
+def test_nodes_that_a_worker_made_are_told_as_on_the_cpu(name, lead, tmp_path):
     expected = told(known.assert_diagnosed(name, tmp_path))
-    with devices.worker_thread(ahead=ahead):
+    with devices.worker_thread(lead):
         assert told(known.assert_diagnosed(name, tmp_path)) == expected
 
 
@@ -88,3 +88,20 @@ def test_a_first_update_that_comes_before_the_answer_is_no_alarm(written, watche
     """
     with devices.late_answers():
         assert watched(source).kinds == []
+
+
+def test_a_workers_numbers_are_not_taken_for_those_of_unrecorded_nodes(watched):
+    source = """
+        model, kept = nn.Sequential(nn.Linear(2, 2), *[nn.Tanh()] * 20), []
+        for _ in range(10):
+            kept[:] = kept[-3:] + [model(torch.ones(2))]
+            kept[-1].sum().backward()
+        x = torch.ones(2, requires_grad=True)
+        (slope,) = torch.autograd.grad(x.exp().sin().sum(), x, create_graph=True)
+        slope.sum().backward()
+        slope.sum().backward()
+    """
+    (expected,) = watched(source).findings
+    with devices.worker_thread(lead=210):
+        (found,) = watched(source).findings
+    assert (found.origin.line, found.message) == (expected.origin.line, expected.message)

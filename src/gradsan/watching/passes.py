@@ -11,9 +11,10 @@ from gradsan._torch import compiler, nodes
 from gradsan.model.graph import Graph, Node
 from gradsan.model.history import Call, History
 from gradsan.watching import snapshot
+from gradsan.watching.records import forget_stretches
 from gradsan.watching.visit import Visit
 
-_MOST_NODES = 2**20
+_USUAL_NODES, _MOST_NODES = 20_000, 2**20
 """Of one pass on a device's thread. They are numbered in fractions, between two nodes of the calling thread."""
 
 
@@ -28,6 +29,7 @@ class _Start:
     def __call__(self, gradients: object) -> None:
         if self.call.worker_sequence is None and threading.get_ident() != self.call.thread:
             self.call.worker_sequence = nodes.next_sequence()
+            forget_stretches(below=self.call.worker_sequence + _USUAL_NODES)
 
 
 compiler.hide(_Start.__call__)

@@ -42,6 +42,12 @@ unsettled: set[Callable[[], None]] = set()
 """Each adds a stretch that is not yet in its span."""
 
 
+def forget_stretches(below: float) -> None:
+    """Where another count of nodes may have reached their numbers."""
+    for span in filter(None, [reference() for reference in list(spans_with_stretches)]):
+        span.stretches[:] = [stretch for stretch in span.stretches if stretch[0] >= below]
+
+
 def in_stretch(sequence: int) -> Record | None:
     """For a node that was made while the recording was off."""
     while unsettled:

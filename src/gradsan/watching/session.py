@@ -79,7 +79,6 @@ class Session:
         self._every_call = [c.every_call for c in self.checks if type(c).every_call is not Check.every_call]
         self._stepped = [c.stepped for c in self.checks if type(c).stepped is not Check.stepped]
         self.origins = origins.choose()
-        self.recorder.stretches.use(self.origins)
         if type(self.origins) is origins.Origins:
             self.ledger.notice("this PyTorch cannot tell where a node is made, so findings will lack those lines")
         recorder = self.recorder
@@ -88,6 +87,7 @@ class Session:
                 Routine.backward_begins, Routine.backward_ends, recorder.note, required=True
             ),
             "tell where nodes are made": lambda: self.origins.install(recorder.note, recorder.may_be_deep, self.undo),
+            "record less in loops": lambda: recorder.stretches.use(self.origins, self.undo),
             "see backward calls, so it will find nothing": lambda: calls.observe_backward(self.routine, self.undo),
             "see optimizers": lambda: calls.observe_optimizers(self.routine, self.undo),
         }
@@ -121,7 +121,6 @@ class Session:
     def stop(self) -> None:
         self.conclude()
         self.active = False
-        self.recorder.stretches.abandon()
         self.undo.close()
 
     @guarded

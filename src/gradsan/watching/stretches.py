@@ -7,6 +7,7 @@ frame carries an object whose death says that the call has returned.
 import inspect
 import sys
 import weakref
+from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 from threading import get_ident
@@ -42,15 +43,17 @@ class Stretches:
         self.current: tuple[int, int, Stack, weakref.ref[Record], object] | None = None
         self._returns: list[tuple[int, tuple[CodeType, int], object]] = []
         self._caller: list[FrameType] = []
-        self.use(Origins())
+        self._origins = Origins()
 
-    def use(self, origins: Origins) -> None:
+    def use(self, origins: Origins, undo: ExitStack) -> None:
         # The finalizer is built of builtins alone. In Python code a signal's handler could run, and
         # what it raises, such as KeyboardInterrupt, would be swallowed.
         # It must not look for the running frame either: sys._getframe() crashes there on Python 3.13.
         places = map(attrgetter("f_code", "f_lasti"), iter(self._caller.pop, None))
         returns = zip(iter(next_sequence, None), places, origins.resuming, strict=False)
         self._origins, self._on_return = origins, partial(next, map(self._returns.append, returns))
+        undo.callback(setattr, self, "current", None)  # after the watch, a finalizer must not switch anything on
+        undo.callback(self._caller.clear)
 
     def is_known(self, place: int) -> bool:
         return place in self.lengths and place not in self.refused
@@ -81,11 +84,6 @@ class Stretches:
         in_library = not frame.f_globals.get("__name__", "").startswith("gradsan.")
         returns = not frame.f_code.co_flags & _RESUMABLE
         return in_library and returns and next_sequence() > 0 and record.stack[0] not in self.callers
-
-    def abandon(self) -> None:
-        """After the watch, a finalizer must not switch the recording on."""
-        self.current = None
-        self._caller.clear()
 
     def end(self) -> None:
         """Settles the last stretch, and cuts it short if it is open: a traceback may keep its frame for long."""
