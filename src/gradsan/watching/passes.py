@@ -14,7 +14,9 @@ from gradsan.watching import snapshot
 from gradsan.watching.records import forget_stretches
 from gradsan.watching.visit import Visit
 
-_USUAL_NODES, _MOST_NODES = 20_000, 2**20
+_USUAL_NODES = 20_000
+"""Where the count of a device's thread ends is not seen, so a pass is taken to make up to this many."""
+_MOST_NODES = 2**20
 """Of one pass on a device's thread. They are numbered in fractions, between two nodes of the calling thread."""
 
 
