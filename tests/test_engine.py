@@ -87,7 +87,6 @@ def test_steps_mark_what_a_hook_would_change(place, x):
         inner.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
     loss = layer(inner + 1).sum()
     first, *_, last = gradsan.steps(loss)
-    last = last.detach()
     assert not first.caveats and "MAY DIFFER" in str(last)
 
 
