@@ -9,7 +9,7 @@ from gradsan.edits import text
 from gradsan.model.finding import Edit
 from gradsan.model.holder import Holder, Part
 from gradsan.model.site import Stack
-from gradsan.source import files, flow, naming, order, syntax
+from gradsan.source import bindings, files, flow, naming, order, syntax
 
 Edits = list[Edit | None]
 _UNKNOWN = "?"
@@ -102,11 +102,28 @@ def stores_of(value: Value) -> list[ast.stmt]:
     sources = {syntax.identifier(t) for i in range(len(value.made)) for t in naming.assigned(value.made[i:])}
     sources |= {holder.identifier for holder in value.holders}
     found = [(store, syntax.stored_value(store)) for store in naming.stores(value.identifier)]
-    return [
+    stores = [
         store
         for store, stored in found
         if stored and not isinstance(store, ast.For) and _mentions(stored, sources - {value.identifier})
     ] or _additions(value.identifier)
+    # With no other store, a namesake is what was returned or handed on to the variable.
+    return [store for store in stores if not _is_namesake(store, value)] or stores
+
+
+def _is_namesake(store: ast.stmt, value: Value) -> bool:
+    """Whether it stores into another function's variable, which only has the same name."""
+    name, target = value.identifier, syntax.stores_into(store, value.identifier)
+    if target is None or syntax.root_name(target) != name or (home := bindings.home(name, store)) == "parameter":
+        return False
+    holders = [holder for holder in value.holders if holder.identifier == name]
+    places = [holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth]
+    if not holders or None in places:
+        return False
+    homes = {bindings.home(name, place) for place in places if place}
+    if "parameter" in homes:  # any caller may have passed its own
+        homes |= {bindings.home(name, caller) for caller in syntax.nodes_at(value.made)}
+    return home not in homes
 
 
 def _additions(identifier: str) -> list[ast.stmt]:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Literal
 
 from gradsan.source import files, naming, syntax
 
@@ -43,6 +44,25 @@ def _stores_in(region: ast.AST, name: str) -> list[ast.stmt]:
                 if isinstance(node, ast.stmt) and syntax.root_name(target) == syntax.identifier(target):
                     cached.setdefault(syntax.identifier(target), []).append(node)
     return cached.get(name, [])
+
+
+def home(name: str, place: ast.AST) -> ast.AST | Literal["global", "parameter"]:
+    """The function whose own variable a name is at a place. All globals are alike: cells and imports share them."""
+    region = syntax.scope(place)
+    while not isinstance(region, ast.Module):
+        if isinstance(region, syntax.Function):
+            own = list(syntax.own_nodes(region))
+            declared = [
+                type(node) for node in own if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names
+            ]
+            if ast.Global in declared:
+                break
+            if any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(region.args)):
+                return "parameter"
+            if not declared and any(isinstance(n, ast.Name) and n.id == name and type(n.ctx) is ast.Store for n in own):
+                return region
+        region = syntax.scope(region)
+    return "global"
 
 
 def values_of(name: ast.Name) -> Iterator[tuple[ast.expr | ast.arg, Selection]]:
