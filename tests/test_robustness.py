@@ -51,7 +51,7 @@ BUSY = """
     layer, kept = nn.Linear(2, 2), []
     layer.hidden = [nn.Linear(2, 2)]
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    once, stack = layer.weight.clone(), nn.Sequential(*[nn.Tanh()] * 6)
+    once, stack = layer.weight.clone(), nn.Sequential(*[nn.Tanh()] * 12)
     pile = [layer(x) for x in torch.ones(99, 2)]
     for step in range(130):
         loss = (layer.hidden[0](stack(layer(torch.randn(2)))).tanh() + (step < 15) * once.detach()).sum()

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("each_way")
 
 
 def layers():
-    return nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), nn.Tanh())
+    """Twelve nodes, the fewest that go unrecorded."""
+    return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(2, 2), nn.Tanh())))
 
 
 def inner_nodes(tensor):
@@ -35,11 +36,20 @@ def test_unrecorded_nodes_know_their_line_and_step():
             between, two = hidden.sin(), here()
             out, three = second(between), here()
             found = [record_of(node) for node in sorted(inner_nodes(out), key=nodes.sequence)]
-            assert [record.stack[0].line for record in found] == [one] * 6 + [two] + [three] * 6
+            assert [record.stack[0].line for record in found] == [one] * 12 + [two] + [three] * 12
             assert {record.span.index for record in found} == {step}
             unrecorded += origins.record_of(out.grad_fn.metadata) is None
             out.sum().backward()
     assert 120 < unrecorded < 146
+
+
+def test_a_short_call_is_recorded_whole():
+    model = layers()[:-1]
+    with gradsan.watch():
+        for step in range(40):
+            out = model(torch.ones(1, 2))
+            assert step < 10 or origins.record_of(out.grad_fn.metadata)
+            out.sum().backward()
 
 
 def test_a_line_of_the_users_under_a_library_call_keeps_its_nodes():
@@ -88,7 +98,7 @@ def test_no_tensor_lives_longer():
 
 
 LOOP = """
-    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), nn.Tanh())
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(2, 2), nn.Tanh())))
     optimizer, state, kept = torch.optim.SGD(model.parameters(), lr=0.01), torch.ones(1, 2), []
     for step in range(260):
         optimizer.zero_grad()
@@ -117,7 +127,10 @@ HEALTHY = {"carry": -1, "overwrite": -1, "leak": 999, "evaluate": 0}
 )
 def test_a_late_fault_is_told_as_if_all_were_recorded(fault, kind, tmp_path, monkeypatch):
     path = support.write(tmp_path, LOOP.format(**HEALTHY | fault))
+    begin, paused = stretches.Stretches.begin, []
+    monkeypatch.setattr(stretches.Stretches, "begin", lambda *given: paused.append(begin(*given)) or paused[-1])
     (found,) = support.watched(path).findings
+    assert sum(paused) > 1 or fault == {"leak": 0}  # all is recorded while there may be a leak
     monkeypatch.setattr(stretches.Stretches, "begin", lambda *given: False)
     (expected,) = support.watched(path).findings
     assert found.kind == kind

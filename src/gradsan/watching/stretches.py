@@ -23,7 +23,7 @@ from gradsan.watching.records import Record, spans_with_stretches, unsettled
 if TYPE_CHECKING:
     from gradsan.watching.recorder import Recorder
 
-SHORTEST = 5
+SHORTEST = 12
 """With fewer nodes, switching costs more than it saves."""
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
