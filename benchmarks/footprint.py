@@ -1,11 +1,14 @@
 """Start-up time, memory over a long run, and a diagnosis beside a very large heap. Needs a POSIX system."""
 
+import compileall
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -41,21 +44,35 @@ def large_heap():
     print(f"beside {len(clutter) * 1000:,} objects: `{watch.findings[0].names[0]}` named in {seconds:.2f} s")
 
 
-def fastest(*command):
-    times = []
-    for _ in range(9):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, *command], check=True, capture_output=True)
-        times.append(time.perf_counter() - began)
-    return min(times)
+def cpu_seconds(run):
+    """With those of its own children."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    if run.wait():
+        sys.exit(f"failed: {run.args}")
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def start_up():
+    """Importing torch varies by more than gradsan adds, so the two runs share one core at the same time."""
+    compileall.compile_dir(Path(gradsan.__file__).parent, quiet=1)  # as pip does
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    added = []
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "start.py")).write_text("import torch")
+        commands = [[sys.executable, script], [sys.executable, "-m", "gradsan", "run", script]]
+        for _ in range(9):
+            runs = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
+            plain, watched = map(cpu_seconds, runs)
+            added.append(watched - plain)
+    print(f"start-up: {median(added):.2f} s more ({min(added):.2f} to {max(added):.2f})")
 
 
 if sys.argv[1:]:
     globals()[sys.argv[1]]()
 else:
+    subprocess.run([sys.executable, __file__, "start_up"], check=True)
     with tempfile.TemporaryDirectory() as folder:
-        (script := Path(folder, "start.py")).write_text("import torch")
-        print(f"start-up: {fastest('-m', 'gradsan', 'run', script) - fastest(script):.2f} s more", flush=True)
         report = Path(folder, "report.json")
         subprocess.run([sys.executable, "-m", "gradsan", "run", "--json", report, __file__, "long_run"], check=True)
         print(f"its report: {report.stat().st_size} bytes", flush=True)
