@@ -108,13 +108,13 @@ def stores_of(value: Value) -> list[ast.stmt]:
         if stored and not isinstance(store, ast.For) and _mentions(stored, sources - {value.identifier})
     ] or _additions(value.identifier)
     # With no other store, a namesake is what was returned or handed on to the variable.
-    return [store for store in stores if not _is_namesake(store, value)] or stores
+    return [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)] or stores
 
 
-def _is_namesake(store: ast.stmt, value: Value) -> bool:
-    """Whether it stores into another function's variable, which only has the same name."""
-    name, target = value.identifier, syntax.stores_into(store, value.identifier)
-    if target is None or syntax.root_name(target) != name or (home := bindings.home(name, store)) == "parameter":
+def is_namesake(use: ast.expr | None, value: Value) -> bool:
+    """Whether it is another function's variable, which only has the same name."""
+    name = value.identifier
+    if use is None or syntax.root_name(use) != name or (home := bindings.home(name, use)) == "parameter":
         return False
     holders = [holder for holder in value.holders if holder.identifier == name]
     places = [holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth]

@@ -39,7 +39,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from gradsan.edits import calls, detach, release, text
+from gradsan.edits import calls, detach, fills, release, text
 from gradsan.edits.detach import Value
 from gradsan.model.finding import Finding, Fix
 from gradsan.model.graph import Graph, Node
@@ -159,8 +159,11 @@ def held(pile: Pile, last_call: Call | None) -> Finding:
     used = max(users, key=lambda node: node.sequence).stack if users else ()
     variable = Holder(holder.root, holder.parts[: holder.depth] + detach.as_containers(layout), holder.frame)
     value = Value("", holder.identifier, newest.stack, used, [variable])
-    stores = detach.stores_of(value)
-    origin = syntax.site_of(stores[0]) if stores else newest.site
+    stores = {store: detach.in_store(store, value) for store in detach.stores_of(value)}
+    if whole and all(None in edits for edits in stores.values()):
+        layouts = [detach.as_containers(each.parts[holder.depth :]) for each in pile.holders]
+        stores = fills.edits_by_store(value, layouts) or stores
+    origin = syntax.site_of(next(iter(stores))) if stores else newest.site
     value.name = naming.as_written(holder, [(origin,)] if origin else [])
     names = list(dict.fromkeys([value.name, holder.variable]))
 
@@ -171,7 +174,7 @@ def held(pile: Pile, last_call: Call | None) -> Finding:
         summary = f"Detach `{value.name}` between steps" + (", and remove retain_graph=True." if dropped else ".")
         fix = Fix("detach", summary, "Gradients then stop at the start of each step.", patches)
     else:
-        ways = [[edit for store in stores for edit in detach.in_store(store, value)]]
+        ways = [[edit for edits in stores.values() for edit in edits]]
         in_a_loss = any(node.ran_in for node in pile.graph.nodes if node.stack == newest.stack and not node.leaf)
         patches = text.patches(*ways, *([] if in_a_loss else [detach.where_made(value)]))
         fix = Fix("detach", f"Store the values in `{value.name}` without their graph.", "No gradient changes.", patches)
