@@ -9,7 +9,7 @@ from gradsan.edits import text
 from gradsan.model.finding import Edit
 from gradsan.model.holder import Holder, Part
 from gradsan.model.site import Stack
-from gradsan.source import bindings, files, flow, naming, order, syntax
+from gradsan.source import aliases, bindings, files, flow, naming, order, syntax
 
 Edits = list[Edit | None]
 _UNKNOWN = "?"
@@ -107,8 +107,8 @@ def stores_of(value: Value) -> list[ast.stmt]:
         for store, stored in found
         if stored and not isinstance(store, ast.For) and _mentions(stored, sources - {value.identifier})
     ] or _additions(value.identifier)
-    # With no other store, a namesake is what was returned or handed on to the variable.
-    return [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)] or stores
+    own = [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)]
+    return own or [store for store in stores if aliases.may_be_handed_on(value.identifier, store, value.made)]
 
 
 def is_namesake(use: ast.expr | None, value: Value) -> bool:

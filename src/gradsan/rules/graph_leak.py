@@ -160,7 +160,8 @@ def held(pile: Pile, last_call: Call | None) -> Finding:
     variable = Holder(holder.root, holder.parts[: holder.depth] + detach.as_containers(layout), holder.frame)
     value = Value("", holder.identifier, newest.stack, used, [variable])
     stores = {store: detach.in_store(store, value) for store in detach.stores_of(value)}
-    if whole and all(None in edits for edits in stores.values()):
+    own = [store for store in stores if not detach.is_namesake(syntax.stores_into(store, value.identifier), value)]
+    if whole and all(None in stores[store] for store in own):
         layouts = [detach.as_containers(each.parts[holder.depth :]) for each in pile.holders]
         stores = fills.edits_by_store(value, layouts) or stores
     origin = syntax.site_of(next(iter(stores))) if stores else newest.site

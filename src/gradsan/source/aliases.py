@@ -4,7 +4,8 @@ import ast
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from gradsan.source import bindings, files, syntax
+from gradsan.model.site import Stack
+from gradsan.source import bindings, files, naming, syntax
 
 _MOST_HANDOVERS = 4
 _WITHOUT_GRAPH = ("item", "detach", "tolist", "numpy", "len")
@@ -40,6 +41,29 @@ def fills(reads: Iterable[ast.expr], keys: Collection[str]) -> dict[ast.stmt, Wa
                 following += [(use, Way(way.keys + taken, way.shared or shared)) for use in uses]
         pending = list(dict.fromkeys(following))
     return found
+
+
+def may_be_handed_on(name: str, store: ast.stmt, made: Stack) -> bool:
+    """Whether what a statement puts into its own variable can end in another variable of the same name."""
+    home = bindings.home(name, store)
+
+    def is_own(node: ast.AST | None) -> bool:
+        return node is not None and syntax.root_name(node) == name and bindings.home(name, node) == home
+
+    for other in naming.stores(name):
+        if (stored := syntax.stored_value(other)) is None:
+            continue
+        if not is_own(syntax.stores_into(other, name)):
+            if any(map(is_own, syntax.variables(stored))):
+                return True
+        elif isinstance(other, ast.Assign) and isinstance(stored, ast.Name | ast.Attribute | ast.Subscript):
+            return True  # only a second name for something
+    reads = [read for read in reads_of(name) if is_own(read)]
+    if any(uses for read in reads for uses, _ in _handovers(read)):
+        return True
+    if not isinstance(home, syntax.Function) or home not in map(syntax.scope, syntax.nodes_at(made)):
+        return False
+    return any(syntax.contains(result, read) for result in bindings.returned(home) for read in reads)
 
 
 def _item_of(read: ast.expr) -> tuple[ast.expr, tuple[object, ...]]:
