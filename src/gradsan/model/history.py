@@ -66,6 +66,12 @@ class History:
     def updates_since(self, call_index: int) -> list[Update]:
         return [update for update in self.updates if update.before > call_index]
 
+    def ways_to(self, call: Call, *others: Call) -> list[Site]:
+        """The callers that tell a call from those that reach the same line another way, innermost first."""
+        rivals = {other.stack for other in (*self.calls, *others) if other.stack[:1] == call.stack[:1]}
+        forks = {next((a for a, b in zip(call.stack, rival, strict=False) if a != b), None) for rival in rivals}
+        return [site for site in dict.fromkeys(call.stack) if site in forks]
+
     def leaves_of(self, call: Call) -> frozenset[int]:
         """What the call reached, or else what its line reached when that was last looked at."""
         alike = (other for other in (call, *reversed(self.calls)) if other.stack == call.stack)

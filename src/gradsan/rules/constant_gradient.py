@@ -80,7 +80,7 @@ def _finding(scene: Scene, producer: Call, trail: list[ast.expr]) -> Finding:
     result.events = [
         event("taken", origin, producer.step, point=True),
         event("added", syntax.site_of(trail[-1]), scene.call.step),
-        call_event("ignored", scene.call),
+        call_event("ignored", scene),
     ]
     result.why = "Without create_graph=True a gradient is plain numbers. It shows in the loss, and moves no weight."
     effect = "The term then trains the weights, so results will change. It costs a second-order backward pass."

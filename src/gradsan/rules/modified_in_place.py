@@ -33,7 +33,7 @@ import ast
 from dataclasses import dataclass, field
 
 from gradsan.edits import calls, in_place, text
-from gradsan.model.finding import Finding, Fix
+from gradsan.model.finding import Event, Finding, Fix
 from gradsan.model.graph import VIEW_OPS, Node, Save
 from gradsan.model.history import Call, Update
 from gradsan.model.holder import Holder
@@ -42,7 +42,7 @@ from gradsan.model.site import Site, Stack, innermost
 from gradsan.model.words import dimensions, quoted
 from gradsan.pictures import faults
 from gradsan.rules import carried_state, computed_once, second_backward, shared_graph
-from gradsan.rules.reuse import Reuse, call_event
+from gradsan.rules.reuse import Reuse, call_event, reached_from
 from gradsan.source import files, naming, syntax, writes
 from gradsan.source.excerpts import event
 
@@ -77,8 +77,8 @@ def finding(found: Overwrite) -> Finding:
     result.trigger = innermost(scene.call.stack)
     result.events = [
         event("saved", saver.site, saver.step, f"{saver.op} saves {_role(found.save)}", point=True),
-        event("overwritten", site, update.step if update else None, point=not update),
-        call_event("failed", scene.call),
+        _update_event(scene, update) if update else event("overwritten", site, point=True),
+        call_event("failed", scene),
     ]
     result.why = "The graph keeps no copy of what it saves, and the gradient needs the values of the forward pass."
     result.avoid = _DATA
@@ -99,6 +99,13 @@ def finding(found: Overwrite) -> Finding:
     return result
 
 
+def _update_event(scene: Scene, update: Update) -> Event:
+    """An update is known by its line alone, so one in a helper is placed by the call before it."""
+    last = next((call for call in reversed(scene.history.calls) if call.index < update.before), None)
+    way = last and reached_from(scene, last)
+    return event("overwritten", update.site, update.step, f"after the {last.api} {way}" if last and way else "")
+
+
 def _role(save: Save) -> str:
     return {"result": "its result", "weight": "its weight"}.get(save.name.rstrip("0123456789"), "it")
 
@@ -106,7 +113,7 @@ def _role(save: Save) -> str:
 def unlocated(scene: Scene) -> Finding:
     """The node that failed does not show its saves."""
     result = Finding(KIND, "a saved tensor was overwritten, in a node whose saves cannot be looked at", "error")
-    result.trigger, result.events, result.avoid = innermost(scene.call.stack), [call_event("failed", scene.call)], _DATA
+    result.trigger, result.events, result.avoid = innermost(scene.call.stack), [call_event("failed", scene)], _DATA
     result.fixes = [Fix("out-of-place", "Look for two writes into slices of one tensor, and clone() it between them.")]
     return result
 
@@ -200,7 +207,7 @@ def _blame_retained_graph(reuse: Reuse, result: Finding) -> None:
     cause = second_backward.cause(reuse)
     carried = cause == "carried-state"
     values, names = reuse.values(carried=carried), reuse.aliases(carried=carried)
-    result.events.insert(1, call_event("retained", reuse.earlier))
+    result.events.insert(1, call_event("retained", reuse.scene, reuse.earlier))
     if cause == "shared-graph":
         if cut := shared_graph.detach_one_loss(reuse, values):
             result.fixes.insert(0, cut)

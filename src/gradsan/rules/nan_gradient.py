@@ -76,7 +76,7 @@ def finding(scene: Scene, found: Blowup) -> Finding:
     message = f"{problem}, and so the gradient is {found.value}" if found.in_forward else f"{problem} {found.value}"
     result = Finding("nan-gradient", message, "error", names, node.site, innermost(scene.call.stack))
     remark = f"where {listing(found.operands, 4)}" if found.operands else ""
-    result.events = [event("made", node.site, scene.call.step, remark, point=True), call_event("reached", scene.call)]
+    result.events = [event("made", node.site, scene.call.step, remark, point=True), call_event("reached", scene)]
     result.why = "This is the first step at which a gradient that is not finite reaches a weight; the rest follows."
     summary = GUARDS.get(op, "Keep its input inside the range where it and its slope are finite.")
     result.fixes = [Fix("guard", summary, "Other elements keep their gradients, as good as unchanged.")]

@@ -59,7 +59,7 @@ class Input:
 def _finding(scene: Scene, message: str, names: list[str], label: str, where: ast.AST | None, remedy: str) -> Finding:
     origin = syntax.site_of(where) if where else None
     result = Finding("no-graph", message, "error", names, origin, innermost(scene.call.stack))
-    result.events = [*([event(label, origin, point=True)] if origin else []), call_event("failed", scene.call)]
+    result.events = [*([event(label, origin, point=True)] if origin else []), call_event("failed", scene)]
     result.fixes = [Fix("reconnect", remedy, _EFFECT)]
     result.why = "backward() and grad() follow the graph that the forward pass recorded, and it does not lead there."
     return result

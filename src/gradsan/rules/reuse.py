@@ -183,9 +183,9 @@ class Reuse:
         once = kind in ("computed-once", "stale-graph") and not order.shared_loops(node.stack, self.earlier.stack)
         events = [
             event("made", node.site, None if once or not node.stack else self.step_of(node), point=True),
-            call_event(verb, self.earlier),
+            call_event(verb, self.scene, self.earlier),
             *([event("reused", user.site, self.step_of(user))] if user and user.site != innermost(call.stack) else []),
-            call_event("failed" if verb == "freed" else "ran again", call),
+            call_event("failed" if verb == "freed" else "ran again", self.scene),
         ]
         if user and len(events) == 4 and user.born <= self.earlier.index:
             events[1], events[2] = events[2], events[1]
@@ -210,10 +210,17 @@ def tracer_for(scene: Scene) -> Tracer:
     return Tracer(scene.history.last_made, {call.stack for call in (*scene.history.calls, scene.call)})
 
 
-def call_event(label: str, call: Call) -> Event:
+def reached_from(scene: Scene, call: Call) -> str:
+    """Empty unless the call is in a helper that the program uses in several places."""
+    ways = scene.history.ways_to(call, scene.call)
+    return "reached " + ", ".join(f"from {site}" for site in ways) if ways else ""
+
+
+def call_event(label: str, scene: Scene, earlier: Call | None = None) -> Event:
+    call = earlier or scene.call
     package = call.library and call.library.partition(".")[0]
     remark = "inside a reentrant checkpoint" if call.nested else f"{call.api} is called by {package}" if package else ""
-    return event(label, innermost(call.stack), call.step, remark)
+    return event(label, innermost(call.stack), call.step, "; ".join(filter(None, [remark, reached_from(scene, call)])))
 
 
 def _outermost(holder: Holder, spelled: set[str]) -> Holder:

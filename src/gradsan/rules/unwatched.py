@@ -45,7 +45,7 @@ def second_backward(scene: Scene) -> Finding:
         finding.trigger = syntax.site_of(earlier)
     elif loops and not earlier:
         finding.trigger = scene.call.stack[0]
-    failed = call_event("failed", scene.call)
+    failed = call_event("failed", scene)
     failed.step = None
     finding.events = [event("made", finding.origin, point=True), event("freed", finding.trigger), failed]
     finding.notes.append(
