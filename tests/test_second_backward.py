@@ -271,3 +271,21 @@ PEERS = """
 def test_a_loop_over_networks_is_not_one_over_steps(stepped, kind, fix, watched):
     (finding,) = watched(PEERS.format(stepped)).findings
     assert (finding.kind, finding.fixes[0].kind) == (kind, fix)
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [
+        ("for _ in range(3): train((a * b).sum())", "computed-once"),
+        ("(a * b).sum().backward()\n    (a + b).sum().backward()", "shared-graph"),
+    ],
+)
+def test_every_reused_variable_is_named(use, kind, watched):
+    (finding,) = watched(f"""{SETUP}
+    a = net(torch.randn(3))
+    b = net(torch.randn(3))
+    {use}
+    """).findings
+    first, second = ("a", "b") if finding.names[0] == "a" else ("b", "a")
+    assert (finding.kind, finding.names[0]) == (kind, first)
+    assert f"The same goes for `{second}`." in finding.notes

@@ -34,7 +34,7 @@ from gradsan.edits import detach, reset, text
 from gradsan.edits.detach import Edits, Value
 from gradsan.model.finding import Finding, Fix, Patch
 from gradsan.model.graph import Node
-from gradsan.model.words import listing, quoted
+from gradsan.model.words import quoted
 from gradsan.rules.gradient_use import is_linear
 from gradsan.rules.reuse import Reuse
 
@@ -49,8 +49,6 @@ def finding(reuse: Reuse) -> Finding:
     result.avoid = "retain_graph=True: every step would walk all earlier ones" + (
         ", through weights that have since changed." if reuse.updated else ", and add their gradients again."
     )
-    if len(values) > 1:
-        result.notes.append(f"The same goes for {listing(f'`{value.name}`' for value in values[1:])}.")
     return result
 
 

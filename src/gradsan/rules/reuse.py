@@ -12,6 +12,7 @@ from gradsan.model.history import Call
 from gradsan.model.holder import Holder
 from gradsan.model.scene import Scene
 from gradsan.model.site import Stack, innermost
+from gradsan.model.words import listing
 from gradsan.pictures import faults
 from gradsan.pictures.overview import step_bands
 from gradsan.source import naming, order, syntax
@@ -199,6 +200,8 @@ class Reuse:
 
         ends, name = (node, user, self.spent), names[0] if names else ""
         finding.picture = faults.reuse(self.scene, self.earlier, ends, name, band, stale=kind == "stale-graph")
+        if len(values) > 1:
+            finding.notes.append(f"The same goes for {listing(f'`{value.name}`' for value in values[1:])}.")
         if not node.stack:
             finding.notes.append("The value was made before watching began, so its line is not known.")
         if self.scene.search_gave_up and not names:
