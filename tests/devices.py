@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 
 from gradsan._torch import nodes
-from gradsan.watching import answers, passes
+from gradsan.inspect import device
+from gradsan.record import workers
 
 
 def _is_batched():
@@ -45,7 +46,7 @@ def worker_thread(lead=None):
     with (
         ThreadPoolExecutor(1, thread_name_prefix="device") as worker,
         mock.patch.object(variable, "_execution_engine", _Engine(variable._execution_engine, worker)),
-        mock.patch.object(passes, "runs_on_worker", lambda output: getattr(output, "grad_fn", None) is not None),
+        mock.patch.object(workers, "runs_on_worker", lambda output: getattr(output, "grad_fn", None) is not None),
     ):
         if lead is not None:
             worker.submit(_count_to, nodes.next_sequence() + lead).result()
@@ -58,7 +59,7 @@ def late_answers():
     waits, under_way = [], [[], []]
 
     def send(flag):
-        under_way[-1].append((slot := torch.tensor(answers._UNANSWERED), bool(flag)))
+        under_way[-1].append((slot := torch.tensor(device._UNANSWERED), bool(flag)))
         return slot
 
     def deliver():
@@ -74,6 +75,6 @@ def late_answers():
     variable = torch.autograd.Variable
     with (
         mock.patch.object(variable, "_execution_engine", Engine(variable._execution_engine, None)),
-        mock.patch.multiple(answers, is_remote=lambda tensor: True, wait_for=waits.append, _send=send),
+        mock.patch.multiple(device, is_remote=lambda tensor: True, wait_for=waits.append, _send=send),
     ):
         yield waits

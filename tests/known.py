@@ -11,6 +11,7 @@ import support
 EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(support.CASES.glob("*/expected.json"))}
 FAULTY = [name for name, expected in EXPECTED.items() if expected["kind"]]
 IN_SUBPROCESS = {"ddp_gloo", "compiled_model", "cli_exit_code", "accelerate_loop", "radical_templates"}
+IN_SUBPROCESS |= {"sharded_then_moved"}
 
 
 def copy(name, folder, program="main.py"):
@@ -29,11 +30,15 @@ def copy_correct(name, folder):
     return copy(name, folder, "fixed.py" if EXPECTED[name]["kind"] else "main.py")
 
 
+def options(name):
+    return {"nan": EXPECTED[name]["kind"] == "nan-gradient"}
+
+
 def assert_diagnosed(name, tmp_path):
     expected = EXPECTED[name]
-    findings = support.watched(copy(name, tmp_path), nan=expected["kind"] == "nan-gradient").findings
+    findings = support.watched(copy(name, tmp_path), **options(name)).findings
+    assert [finding.kind for finding in findings] == [expected["kind"], *expected.get("then", [])]
     first = findings[0]
-    assert first.kind == expected["kind"]
     got = {"names": first.names[:1], "origin": [place(first.origin)], "trigger": [place(first.trigger)]}
     for key, value in {**got, "fixes": [first.fixes[0].kind]}.items():
         assert not expected.get(key) or (value and value[0] in expected[key]), key

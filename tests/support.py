@@ -69,8 +69,7 @@ def execute(path):
 def watched(path, **options):
     with warnings.catch_warnings(action="ignore"), gradsan.watch(**options) as watch:
         error, printed = execute(path)
-        watch._session.annotate = False  # this block is a whole run: no backward call comes after it
-    assert watch._ledger.notices == []
+    assert watch.notices == []
     return Outcome(watch.findings, error, printed)
 
 

@@ -31,7 +31,7 @@ SNAPSHOTS = [
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_first_finding_is_the_known_answer(name, tmp_path):
+def test_the_findings_are_the_known_answer(name, tmp_path):
     known.assert_diagnosed(name, tmp_path)
 
 

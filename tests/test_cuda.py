@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradsan
 import known
 import support
-from gradsan.watching import answers
+from gradsan.inspect import device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -86,7 +86,7 @@ def test_first_finding_is_the_known_answer(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in known.EXPECTED if name not in TIED_TO_THE_CPU])
 def test_a_correct_program_is_quiet_and_not_waited_for(name, tmp_path, monkeypatch):
     path, waits = known.copy_correct(name, tmp_path), []
-    monkeypatch.setattr(answers, "wait_for", waits.append)  # the debug mode misses that one
+    monkeypatch.setattr(device, "wait_for", waits.append)  # the debug mode misses that one
     with warnings.catch_warnings(record=True, action="always") as said, torch.device("cuda"):
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -100,9 +100,9 @@ def test_a_correct_program_is_quiet_and_not_waited_for(name, tmp_path, monkeypat
 
 def test_an_answer_does_not_wait_for_a_busy_device():
     yes, no = torch.tensor([True, False], device="cuda")
-    answers.Answer(yes)  # loads the kernels, which does wait
+    device.Answer(yes)  # loads the kernels, which does wait
     torch.cuda._sleep(2_000_000_000)
-    asked = [answers.Answer(flag) for flag in (yes, no)]
+    asked = [device.Answer(flag) for flag in (yes, no)]
     assert [answer.value for answer in asked] == [None, None]
     torch.cuda.synchronize()
     assert [answer.value for answer in asked] == [True, False]

@@ -6,7 +6,7 @@ import torch
 import devices
 import known
 import support
-from gradsan.watching.session import Session
+from gradsan.runtime.session import Session
 
 SECOND_ORDER = ["curvature_optimizer", "invariant_risk_history", "learned_step_sizes", "reference_guided_denoiser"]
 COMPARING = ["manual_sgd", "wgan_gp", "jacobian_rows", "hessian_top_eigenvalue", "alternating_factorisation"]

@@ -37,7 +37,9 @@ def test_commands(page, tmp_path):
     for example in "".join(blocks(page, "console")).split("$ gradsan ")[1:]:
         command, *shown = example.splitlines()
         done = support.cli(*shlex.split(command, comments=True), cwd=tmp_path)
-        assert done.returncode in (0, 1), done.stderr
+        fails = command.startswith("run ")  # the status is the program's, and the example fails on purpose
+        assert done.returncode == fails, done.stderr
+        assert not fails or "error[carried-state]" in done.stderr
         assert set(shown) <= set((done.stdout + done.stderr).splitlines()), command
 
 

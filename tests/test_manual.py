@@ -5,13 +5,13 @@ import re
 import pytest
 
 import support
-from gradsan import rules
+from gradsan.kinds import registry
 from gradsan.model.finding import KINDS
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_mistake_fix_and_look_alike(kind, watched):
-    page = rules.manual(kind)
+    page = registry.manual(kind)
     mistake, fix, look_alike = re.findall(r":\n\n((?:    .*\n)+)", page)
     assert page.startswith(f"{kind}: ")
     assert "\nNot reported" in page
@@ -23,4 +23,4 @@ def test_mistake_fix_and_look_alike(kind, watched):
 
 def test_explain_lists_every_kind(tmp_path):
     assert [line.split()[0] for line in support.cli("explain", cwd=tmp_path).stdout.splitlines()] == list(KINDS)
-    assert support.cli("explain", "graph-leak", cwd=tmp_path).stdout == rules.manual("graph-leak")
+    assert support.cli("explain", "graph-leak", cwd=tmp_path).stdout == registry.manual("graph-leak")

@@ -12,7 +12,7 @@ import torch.fx.traceback
 
 import gradsan
 import support
-from gradsan.watching.snapshot import record_of
+from gradsan.record.records import record_of
 from support import here
 
 pytestmark = pytest.mark.usefixtures("each_way")

@@ -12,7 +12,6 @@ import sys
 import pytest
 
 import gradsan
-import gradsan.watching
 import support
 from gradsan.render import storage
 
@@ -127,7 +126,7 @@ def test_a_fault_in_any_callback_leaves_the_result_as_it_is(nan, tmp_path, monke
 def test_a_private_name_that_is_gone_is_said_and_the_run_goes_on(name, tmp_path):
     name = f"autograd.graph.{name}" if "." not in name else name
     source = f"""
-        import gradsan.watching.api, torch._dynamo
+        import gradsan.runtime.api, torch._dynamo
         from torch.utils.checkpoint import checkpoint
         loss = checkpoint(torch.exp, torch.ones(1, requires_grad=True), use_reentrant=True)
         del torch.{name}

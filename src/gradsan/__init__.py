@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from gradsan.engine.questions import shared as shared
     from gradsan.engine.stepping import steps as steps
     from gradsan.integrations.torchviz import make_dot as make_dot
-    from gradsan.watching.api import diagnose as diagnose
-    from gradsan.watching.api import watch as watch
+    from gradsan.runtime.api import diagnose as diagnose
+    from gradsan.runtime.api import watch as watch
 
 # Imported on first use: they need torch, and the command line and the pytest plugin must start without it.
 _HOMES = {
-    "watch": "watching.api",
-    "diagnose": "watching.api",
+    "watch": "runtime.api",
+    "diagnose": "runtime.api",
     "plan": "engine.planning",
     "steps": "engine.stepping",
     "backward": "engine.keeping",

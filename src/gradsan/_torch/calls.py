@@ -1,13 +1,14 @@
 """Being told of backward calls and optimizers."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan._torch import compiler
 from gradsan._torch.patches import replace
@@ -25,7 +26,7 @@ class Observer(Protocol):
     """None of these may raise."""
 
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any: ...
-    def backward_ends(self, token: Any, error: BaseException | None) -> None: ...
+    def backward_ends(self, token: Any, result: Any, error: BaseException | None) -> None: ...
     def optimizer_built(self, optimizer: Optimizer) -> None: ...
     def optimizer_stepped(self, optimizer: Optimizer) -> None: ...
 
@@ -62,10 +63,10 @@ def observe_backward(observer: Observer, undo: ExitStack) -> None:
         try:
             result = original(*arguments, **options)
         except BaseException as error:
-            observer.backward_ends(token, error)
+            observer.backward_ends(token, None, error)
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
             raise
-        observer.backward_ends(token, None)
+        observer.backward_ends(token, result, None)
         return result
 
     compiler.hide(run_backward, callees=False)
@@ -89,3 +90,55 @@ def observe_optimizers(observer: Observer, undo: ExitStack) -> None:
     compiler.hide(after_step)
     replace(undo, Optimizer, "add_param_group", add_param_group)
     undo.callback(register_optimizer_step_post_hook(after_step).remove)
+
+
+def observe_plain_steps(begins: Callable[[], object], ends: Callable[[], object], undo: ExitStack) -> None:
+    """Around each optimizer step that is given no closure, and so runs no forward pass."""
+
+    def before_step(optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not any(map(callable, (*arguments[1:], *options.values()))):
+            begins()
+
+    def after_step(optimizer: Optimizer, arguments: Any, options: Any) -> None:
+        ends()
+
+    undo.callback(register_optimizer_step_pre_hook(before_step).remove)
+    undo.callback(register_optimizer_step_post_hook(after_step).remove)
+
+
+def observe_zero_grad(begins: Callable[[Any, FrameType], None], ends: Callable[[], object], undo: ExitStack) -> None:
+    def observed(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
+            begins(self, sys._getframe(1))
+            try:
+                return original(self, *arguments, **options)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+            finally:
+                ends()
+
+        compiler.hide(zero_grad)
+        return zero_grad
+
+    for owner in (Optimizer, torch.nn.Module):
+        replace(undo, owner, "zero_grad", observed(owner.zero_grad))
+
+
+def observe_parameters(made: Callable[[torch.Tensor, Any, FrameType], None], undo: ExitStack) -> None:
+    """`made` gets each new nn.Parameter, and the tensor that it was made from."""
+    original: Callable[..., torch.Tensor] = torch.nn.Parameter.__new__
+
+    @functools.wraps(original)
+    def new(cls: type, *arguments: Any, **options: Any) -> torch.Tensor:
+        try:
+            parameter = original(cls, *arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        made(parameter, arguments[0] if arguments else options.get("data"), sys._getframe(1))
+        return parameter
+
+    compiler.hide(new)
+    replace(undo, torch.nn.Parameter, "__new__", staticmethod(new))

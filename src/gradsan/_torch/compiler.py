@@ -1,10 +1,13 @@
 """Staying out of torch.compile's way."""
 
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+
+from gradsan._torch.patches import replace
 
 
 def hide(*functions: Callable[..., Any], callees: bool = True, required: bool = False) -> None:
@@ -21,3 +24,41 @@ def is_tracing() -> bool:
     """Whether the tensors at hand are stand-ins of torch.compile or torch.func."""
     fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return fake_mode is not None or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+
+
+def is_in_compiled_call() -> bool:
+    """Also in the uncompiled code between two of its graphs."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+class _CompiledCalls:
+    """Stands among the import finders, finding nothing, until Dynamo has been imported."""
+
+    def __init__(self, callback: Callable[[], None], undo: ExitStack) -> None:
+        self.callback, self.undo, self.is_patched = callback, undo, False
+
+    def find_spec(self, *request: object) -> None:
+        module = sys.modules.get("torch._dynamo.eval_frame")
+        if self.is_patched or (original := getattr(module, "_callback_from_stance", None)) is None:
+            return
+
+        def choose_callback(compile_frame: Any) -> Any:
+            if compile_frame is not None:
+                self.callback()
+            return original(compile_frame)
+
+        hide(choose_callback)
+        self.is_patched = True
+        replace(self.undo, module, "_callback_from_stance", choose_callback)
+
+    def leave(self) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # an import may be going through it
+
+
+def before_compiled_calls(callback: Callable[[], None], undo: ExitStack) -> None:
+    """Does not import Dynamo, which takes seconds."""
+    calls = _CompiledCalls(callback, undo)
+    calls.find_spec()
+    if not calls.is_patched:
+        sys.meta_path = [calls, *sys.meta_path]
+        undo.callback(calls.leave)

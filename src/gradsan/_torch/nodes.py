@@ -17,6 +17,7 @@ LiveNode = Any
 ACCUMULATE_GRAD: type[Any] = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 CustomNode = torch.autograd.function.BackwardCFunction
 _PIN = "gradsan.next"
+hidden_from_modes = torch._C.DisableTorchFunction
 
 
 @contextmanager
@@ -118,6 +119,11 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
         return tensor._cdata, 0
 
 
+def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Unlike a tensor, it can be referred to weakly without torch.utils.swap_tensors refusing the tensor."""
+    return tensor.untyped_storage() if tensor.layout is torch.strided else None
+
+
 def has_plain_data(tensor: torch.Tensor) -> bool:
     """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
@@ -147,8 +153,8 @@ def python_tensors() -> list[torch.Tensor]:
     kinds = [torch.Tensor]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    wanted = set(kinds)
-    return [value for value in gc.get_objects() if type(value) in wanted]
+    wanted = set(map(id, kinds))  # not every class can be hashed
+    return [value for value in gc.get_objects() if id(type(value)) in wanted]
 
 
 def running_node() -> LiveNode | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.fx.traceback as fx_traceback
 
-from gradsan._torch import compiler
+from gradsan._torch import compiler, functions
 from gradsan._torch.nodes import LiveNode, edges
 from gradsan._torch.patches import replace
 
@@ -33,6 +33,10 @@ class Origins:
     resuming: Iterator[object] = itertools.repeat(None)
     """Each item that is taken ends a pause, without running any Python code."""
 
+    def __init__(self) -> None:
+        self.leave = ExitStack()
+        """What does nothing once undone, but can be taken away only on its own thread and outside any op."""
+
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         pass
 
@@ -49,6 +53,7 @@ class Origins:
 
 class CreationHook(Origins):
     def __init__(self) -> None:
+        super().__init__()
         self.unseen = 0
         self.resuming = itertools.starmap(setattr, itertools.repeat((self, "unseen", 0)))
 
@@ -80,7 +85,7 @@ class CreationHook(Origins):
             with hook(on_node):
                 bootstrap(thread)
 
-        undo.enter_context(hook(on_node))
+        self.leave.enter_context(hook(on_node))
         undo.callback(stop)
         replace(undo, threading.Thread, "_bootstrap_inner", bootstrap_with_hook)
 
@@ -89,6 +94,7 @@ class AnomalyMode(Origins):
     """Anomaly mode with a cheap stack formatter. The user sees and sets a mode of their own, kept here."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.users_mode = (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         self.passes: list[bool] = []
         self.installed = False
@@ -101,7 +107,8 @@ class AnomalyMode(Origins):
         def with_users_traceback() -> list[str]:
             if fx_traceback.should_preserve_node_meta:
                 return original()
-            lines = traceback.format_stack()[:-1]
+            own = (functions.__file__, f", in {functions.RELAY}\n")
+            lines = [line for line in traceback.format_stack()[:-1] if not any(part in line for part in own)]
             carrying = getattr(note(), "carrying", list)
             return carrying(lines)
 

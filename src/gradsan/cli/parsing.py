@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import NoReturn
 
+from gradsan.kinds import registry
 from gradsan.launch import command, config
 from gradsan.model.errors import UsageError
-from gradsan.source.suppression import checked_kinds
 
 
 def positive(text: str) -> int:
@@ -28,7 +28,8 @@ class ProgramParser(Parser):
 
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(name, description, "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS]")
-        self.add_argument("--ignore", metavar="KIND", action="append", default=[], help="do not report this kind")
+        self.add_argument("--ignore", metavar="KIND", action="append", default=[], help="do not look for this kind")
+        self.add_argument("--trace", action="store_true", help="trace every step, not a sample (slows small ops)")
 
     def parse_program(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str], config.Config]:
         with_value = {flag for action in self._actions if action.nargs != 0 for flag in action.option_strings}
@@ -36,8 +37,9 @@ class ProgramParser(Parser):
         while split < len(arguments) and arguments[split].startswith("-") and arguments[split] not in ("-m", "--"):
             split += 2 if arguments[split] in with_value else 1
         options, words = self.parse_args(arguments[:split]), arguments[split:]
-        ignored = checked_kinds([kind.strip() for given in options.ignore for kind in given.split(",")])
+        ignored = registry.checked([kind.strip() for given in options.ignore for kind in given.split(",")])
         program = command.resolve(words)
         settings = config.load(*([] if words[0] in ("-m", "--") else [Path(words[0]).parent]), Path())
         settings.ignore |= ignored
+        settings.trace |= options.trace
         return options, program, settings

@@ -115,14 +115,14 @@ def _term(loss: ast.expr) -> str:
     return syntax.text(loss) if isinstance(loss, ast.BinOp | ast.UnaryOp) else text.operand(loss)
 
 
-def between(first: ast.Call, second: ast.Call) -> list[ast.stmt] | None:
+def _between(first: ast.Call, second: ast.Call) -> list[ast.stmt] | None:
     """The statements between two calls of one block."""
     a, b = syntax.statement(first), syntax.statement(second)
     body = syntax.block(a)
     return body[body.index(a) + 1 : body.index(b)] if b in body and body.index(a) < body.index(b) else None
 
 
-def touches_gradients(statements: list[ast.stmt]) -> bool:
+def _touches_gradients(statements: list[ast.stmt]) -> bool:
     names = {syntax.identifier(node) for item in statements for node in syntax.variables(item)}
     return any(name == "step" or "grad" in name for name in names)
 
@@ -133,9 +133,9 @@ def sum_losses(first_stack: Stack, second_stack: Stack) -> list[Patch]:
         return []
     if first is second:
         return _sum_loop(first)
-    if (middle := between(first, second)) is None:
+    if (middle := _between(first, second)) is None:
         return []
-    if touches_gradients(middle):
+    if _touches_gradients(middle):
         return _sum_before_steps(first, second, middle)
     later = syntax.block(syntax.statement(second))
     merged = [first, second]
@@ -164,7 +164,7 @@ def _sum_before_steps(first: ast.Call, second: ast.Call, middle: list[ast.stmt])
     values = {item: item.value if isinstance(item, ast.Expr) else None for item in middle}
     steps = [item for item in middle if syntax.calls(values[item], "step")]
     clears = [item for item in middle if syntax.calls(values[item], "zero_grad")]
-    if touches_gradients([item for item in middle if item not in steps + clears]):
+    if _touches_gradients([item for item in middle if item not in steps + clears]):
         return []
     last = syntax.statement(second)
     body = syntax.block(last)

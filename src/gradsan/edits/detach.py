@@ -2,14 +2,14 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradsan.edits import text
+from gradsan.edits import scopes, text
 from gradsan.model.finding import Edit
 from gradsan.model.holder import Holder, Part
 from gradsan.model.site import Stack
-from gradsan.source import aliases, bindings, files, flow, naming, order, syntax
+from gradsan.source import files, naming, order, syntax
 
 Edits = list[Edit | None]
 _UNKNOWN = "?"
@@ -107,22 +107,21 @@ def stores_of(value: Value) -> list[ast.stmt]:
         for store, stored in found
         if stored and not isinstance(store, ast.For) and _mentions(stored, sources - {value.identifier})
     ] or _additions(value.identifier)
-    own = [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)]
-    return own or [store for store in stores if aliases.may_be_handed_on(value.identifier, store, value.made)]
+    return [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)]
 
 
 def is_namesake(use: ast.expr | None, value: Value) -> bool:
     """Whether it is another function's variable, which only has the same name."""
     name = value.identifier
-    if use is None or syntax.root_name(use) != name or (home := bindings.home(name, use)) == "parameter":
+    if use is None or syntax.root_name(use) != name or (home := scopes.home(name, use)) == "parameter":
         return False
     holders = [holder for holder in value.holders if holder.identifier == name]
     places = [holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth]
     if not holders or None in places:
         return False
-    homes = {bindings.home(name, place) for place in places if place}
+    homes = {scopes.home(name, place) for place in places if place}
     if "parameter" in homes:  # any caller may have passed its own
-        homes |= {bindings.home(name, caller) for caller in syntax.nodes_at(value.made)}
+        homes |= {scopes.home(name, caller) for caller in syntax.nodes_at(value.made)}
     return home not in homes
 
 
@@ -278,20 +277,21 @@ def before_loop(value: Value) -> Edits:
     return [text.insert_before(loops[-1], rebinding(value.name, value.layout)) if loops else None]
 
 
-def in_loss(value: Value, backward: Stack, tracer: flow.Tracer, spared: Stack = ()) -> Edits:
-    """Where the loss of this one call reads the variable, and the loss of the `spared` call does not."""
-
-    def is_read(found: flow.Flow) -> bool:
-        return isinstance(found.node, ast.Name | ast.Attribute) and syntax.text(found.node) == value.name
-
-    def trace(call: Stack) -> list[flow.Flow]:
-        loss = naming.differentiated(call)
-        return list(tracer.trace(flow.starts_at(call, [loss]), lambda found: not is_read(found))) if loss else []
-
-    common = {found.node for found in trace(spared)}
+def in_loss(value: Value, users: Iterable[Stack], spared: Iterable[Stack] = ()) -> Edits:
+    """At the lines that were seen to use the value for one loss, unless they also served the `spared` one."""
+    common = {stack[i:] for stack in spared for i in range(len(stack))}
+    common_lines = {stack[0] for stack in common}
     edits: Edits = []
-    for found in filter(is_read, trace(backward)):
-        own = (node for node in found.trail() if node not in common and isinstance(node, ast.Name | ast.Attribute))
-        read = next(own, None)
-        edits.append(text.replace(read, detached(syntax.text(read), value.layout)) if read else None)
+    for stack in dict.fromkeys(users):
+        own = [site for i, site in enumerate(stack) if stack[i:] not in common and site not in common_lines]
+        reads = (
+            [read for read in syntax.variables(node) if syntax.text(read) == value.name and not _is_detached(read)]
+            for node in syntax.nodes_at(tuple(own))
+        )
+        edits += [text.replace(read, detached(value.name, value.layout)) for read in next(filter(None, reads), [])]
     return edits or [None]
+
+
+def _is_detached(read: ast.expr) -> bool:
+    above = syntax.parent(read)
+    return isinstance(above, ast.Attribute) and above.attr in ("detach", "data", "item", "shape", "size")

@@ -1,46 +1,65 @@
-"""Detaching what goes into a collection, at statements that reach it through another name or a call."""
+"""Detaching what goes into a collection, at the line that was seen to add to it."""
 
 import ast
 from collections.abc import Sequence
 
 from gradsan.edits import text
-from gradsan.edits.detach import Edits, Value, detached, is_namesake
+from gradsan.edits.detach import Edits, detached
 from gradsan.model.holder import Part
-from gradsan.source import aliases, syntax
+from gradsan.model.site import Site
+from gradsan.source import files, syntax
 
 Layout = Sequence[Part]
 
 
-def edits_by_store(value: Value, layouts: Sequence[Layout]) -> dict[ast.stmt, Edits]:
-    """`layouts` has the way from the variable to each of its tensors."""
-    reads = [read for read in aliases.reads_of(value.identifier) if not is_namesake(read, value)]
-    found = aliases.fills(reads, {part.label for layout in layouts for part in layout})
-    # A helper that also fills another collection may be collecting the terms of a loss.
-    return {store: [None] if way.shared else _edits(store, way, layouts) for store, way in found.items()}
+def store_at(site: Site) -> ast.stmt | None:
+    source = files.load(site.file)
+    lines = [n for n in (source.nodes if source else ()) if isinstance(n, ast.stmt) and not hasattr(n, "body")]
+    found = [node for node in lines if node.lineno <= site.line <= syntax.end(node)[0]]
+    return next((node for node in found if syntax.targets(node)), next(iter(found), None))
 
 
-def _edits(store: ast.stmt, way: aliases.Way, layouts: Sequence[Layout]) -> Edits:
+def detach_items(store: ast.stmt, layouts: Sequence[Layout]) -> Edits:
+    """`layouts` has the way from an item of the collection to each of its tensors."""
     stored = syntax.stored_value(store)
-    assert stored is not None
-    appends = isinstance(store, ast.Expr) and not syntax.calls(store.value, "extend", "update")
-    depth = len(way.keys) + appends
-    if depth > len(layouts[0]):
+    if stored is None or not syntax.targets(store) or _serves_others(store):
         return [None]
-    if isinstance(stored, ast.Tuple | ast.List | ast.Dict):
-        inner = {layout[depth].label: layout[depth + 1 :] for layout in layouts if len(layout) > depth}
-        items = [(item, inner[label]) for label, item in _labelled(stored) if label in inner]
-        return [text.replace(item, detached(text.operand(item), layout)) for item, layout in items] or [None]
-    new = detached(text.operand(stored), layouts[0][depth:])
-    any_of_several = any(key is None and part.size > 1 for key, part in zip(way.keys, layouts[0], strict=False))
-    if appends and any_of_several and depth == len(layouts[0]) and isinstance(stored, ast.Name):
-        new += f' if hasattr({stored.id}, "detach") else {stored.id}'  # the other lists may hold numbers
-    return [text.replace(stored, new)]
+    if isinstance(store, ast.AugAssign) or (
+        isinstance(store, ast.Expr) and syntax.calls(store.value, "extend", "update")
+    ):
+        if not isinstance(stored, ast.List | ast.Tuple):
+            several = Part("index", "", "dict" if syntax.calls(getattr(store, "value", None), "update") else "list")
+            return [text.replace(stored, detached(text.operand(stored), (several, *layouts[0])))]
+        return [edit for item in stored.elts for edit in _detach_item(item, layouts)]
+    return _detach_item(stored, layouts)
 
 
-def _labelled(display: ast.Tuple | ast.List | ast.Dict) -> list[tuple[str, ast.expr]]:
-    if isinstance(display, ast.Dict):
-        pairs = zip(display.keys, display.values, strict=True)
-        return [(repr(key.value), item) for key, item in pairs if isinstance(key, ast.Constant)]
-    if any(isinstance(item, ast.Starred) for item in display.elts):
-        return []
-    return [(str(index), item) for index, item in enumerate(display.elts)]
+def _detach_item(item: ast.expr, layouts: Sequence[Layout]) -> Edits:
+    inner = {layout[0].label: layout[1:] for layout in layouts if layout}
+    if parts := [(part, inner[label]) for label, part in _labelled(item) if label in inner]:
+        return [text.replace(part, detached(text.operand(part), layout)) for part, layout in parts]
+    new = detached(text.operand(item), layouts[0])
+    loops = [loop for loop in syntax.loops(item) if isinstance(loop, ast.For) and syntax.calls(loop.iter, "items")]
+    if isinstance(item, ast.Name) and not layouts[0] and any(syntax.stores_into(loop, item.id) for loop in loops):
+        new += f' if hasattr({item.id}, "detach") else {item.id}'  # the dict's other values may be numbers
+    return [text.replace(item, new)]
+
+
+def _labelled(item: ast.expr) -> list[tuple[str, ast.expr]]:
+    if isinstance(item, ast.Dict):
+        pairs = zip(item.keys, item.values, strict=True)
+        return [(repr(key.value), value) for key, value in pairs if isinstance(key, ast.Constant)]
+    if isinstance(item, ast.Tuple | ast.List) and not any(isinstance(part, ast.Starred) for part in item.elts):
+        return [(str(index), part) for index, part in enumerate(item.elts)]
+    return []
+
+
+def _serves_others(store: ast.stmt) -> bool:
+    """A helper that is given several collections may also be collecting the terms of a loss."""
+    helper, collection = syntax.scope(store), syntax.root_name(syntax.targets(store)[0])
+    if not isinstance(helper, syntax.Function) or collection not in [
+        a.arg for a in helper.args.args if a.arg != "self"
+    ]:
+        return False
+    calls = [node for node in files.mentioning(helper.name) if syntax.calls(node, helper.name)]
+    return sum(not syntax.contains(helper, call) for call in calls) > 1

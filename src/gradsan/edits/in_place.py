@@ -2,29 +2,72 @@
 
 import ast
 
-from gradsan.edits import text
+from gradsan.edits import scopes, text
 from gradsan.model.finding import Edit
-from gradsan.source import bindings, syntax, writes
+from gradsan.source import naming, syntax
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _NO_TWIN = ("copy_", "zero_", "fill_", "normal_", "uniform_", "fill_diagonal_")
+_ALIASING = frozenset(
+    {"view", "view_as", "reshape", "detach", "t", "T", "transpose", "permute", "squeeze", "unsqueeze", "flatten"}
+    | {"narrow", "select", "diagonal", "expand", "chunk", "split", "unbind", "contiguous", "to", "float", "cpu"}
+)
 
 
-def out_of_place(write: ast.AST) -> Edit | None:
+def written_by(node: ast.AST) -> ast.expr | None:
+    """How the code of a write spells its target."""
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if isinstance(node, ast.Assign):
+        return next((t.value for t in syntax.flatten(node.targets) if isinstance(t, ast.Subscript)), None)
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return node.value
+    if not isinstance(node, ast.Call):
+        return None
+    name, in_place = syntax.identifier(node), syntax.keyword(node, "inplace")
+    if out := syntax.keyword(node, "out"):
+        return out.value
+    if name == "load_state_dict" or (name.endswith("_") and not name.endswith("__")):
+        is_method = isinstance(node.func, ast.Attribute) and not naming.is_module(node.func.value)
+        return node.func.value if is_method and isinstance(node.func, ast.Attribute) else next(iter(node.args), None)
+    return next(iter(node.args), None) if in_place and ast.unparse(in_place.value) != "False" else None
+
+
+def base(node: ast.expr) -> ast.expr:
+    """`x` for `x[0].view(-1).add_(1)`."""
+    while True:
+        name = syntax.identifier(node)
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and name in _ALIASING):
+            node = node.value
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if name not in _ALIASING and not name.endswith("_"):
+                return node
+            node = node.func.value
+        else:
+            return node
+
+
+def out_of_place(write: ast.AST, *, grad_mode: bool = True) -> Edit | None:
     """Only for a local that the function made itself: others may count on seeing the write."""
-    target, statement = writes.written_by(write), syntax.statement(write)
+    target, statement = written_by(write), syntax.statement(write)
     if isinstance(write, ast.Call) and (flag := syntax.keyword(write, "inplace")):
         return None if isinstance(syntax.parent(write), ast.Expr) else text.replace(flag.value, "False")
     variable = target.value if isinstance(target, ast.Subscript) else target
     if not isinstance(variable, ast.Name) or _is_seen_by_others(variable, statement):
         return None
     name = variable.id
+    if not grad_mode:  # a new tensor made there would have no graph
+        block = next((above for above in syntax.enclosing(statement) if isinstance(above, ast.With)), None)
+        is_bound = block and not any(syntax.contains(block, one) for one in scopes.definitions(variable))
+        return text.insert_before(block, f"{name} = {name}.clone()") if block and is_bound else None
     if isinstance(write, ast.AugAssign) and target is variable and type(write.op) in _OPERATORS:
         is_product = isinstance(write.value, ast.BinOp) and isinstance(write.value.op, ast.Mult | ast.Div | ast.MatMult)
         bare = isinstance(write.value, ast.Constant) or (is_product and isinstance(write.op, ast.Add | ast.Sub))
         operand = syntax.text(write.value) if bare else text.operand(write.value)
         return text.replace(write, f"{name} = {name} {_OPERATORS[type(write.op)]} {operand}")
     if isinstance(write, ast.Call) and isinstance(write.func, ast.Attribute) and write.func.attr not in _NO_TWIN:
+        if not write.func.attr.endswith("_"):  # the write is through out=
+            return None
         twin = syntax.text(write).replace(f".{write.func.attr}(", f".{write.func.attr[:-1]}(", 1)
         return text.replace(write, f"{name} = {twin}" if syntax.parent(write) is statement else twin)
     return text.insert_before(statement, f"{name} = {name}.clone()")
@@ -39,16 +82,17 @@ def _is_seen_by_others(variable: ast.Name, write: ast.stmt) -> bool:
         or syntax.loops(write)
         or not isinstance(write, ast.Expr | ast.AugAssign | ast.Assign)
     )
-    sources = [value for value, _ in bindings.values_of(variable)]
+    sources = list(scopes.values_of(variable))
     is_borrowed = any(
         (
-            not bindings.returned(syntax.scope(write))
+            not scopes.returns_something(syntax.scope(write))
             if isinstance(value, ast.arg)
-            else isinstance(writes.base(value), ast.Name | ast.Attribute)
+            else isinstance(base(value), ast.Name | ast.Attribute)
         )
         for value in sources
     )
-    has_view = any(node.id != variable.id and variable.id in writes.aliases(node, 1) for node in later)
+    made_from = (value for node in later if node.id != variable.id for value in scopes.values_of(node))
+    has_view = any(isinstance(value, ast.expr) and syntax.identifier(base(value)) == variable.id for value in made_from)
     return not is_used or is_borrowed or has_view
 
 

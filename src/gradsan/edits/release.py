@@ -1,6 +1,7 @@
 """Letting go of graphs that .grad or a Function's ctx holds."""
 
 import ast
+from collections.abc import Iterable
 
 from gradsan.edits import text
 from gradsan.model.finding import Edit, Patch
@@ -8,12 +9,12 @@ from gradsan.model.site import Site
 from gradsan.source import files, syntax
 
 
-def gradient_clearing() -> list[tuple[ast.Expr, ast.Attribute]]:
-    """Each statement that zeroes a gradient in place, with the gradient."""
+def gradient_clearing(zeroings: Iterable[Site]) -> list[tuple[ast.Expr, ast.Attribute]]:
+    """Of these calls of zero_(), the statements that clear a gradient, each with the gradient."""
     return [
         (node, read)
-        for node in files.mentioning("zero_")
-        if isinstance(node, ast.Expr) and syntax.calls(node.value, "zero_")
+        for node in map(syntax.statement, syntax.nodes_at(tuple(dict.fromkeys(zeroings))))
+        if isinstance(node, ast.Expr)
         for read in syntax.variables(node)
         if isinstance(read, ast.Attribute) and read.attr == "grad"
     ]

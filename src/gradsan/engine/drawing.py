@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from gradsan._torch import nodes
-from gradsan.engine import arguments, looking
+from gradsan.engine import arguments, graph_nodes
+from gradsan.inspect import snapshot
 from gradsan.model.holder import Holder
 from gradsan.model.picture import Picture
 from gradsan.pictures.overview import overview
 from gradsan.render import dot, page
-from gradsan.watching import current, snapshot
+from gradsan.runtime import current
 
 MOST_NODES = 300_000
 
@@ -64,11 +65,11 @@ def draw(*tensors: torch.Tensor, model: torch.nn.Module | None = None) -> Drawin
             taken = snapshot.take(outputs, limit=MOST_NODES)
         except OverflowError as error:
             raise ValueError(f"{error}, too many to draw; draw a tensor from earlier in it") from None
-        taken.name_from(looking.callers_heap())
+        taken.name_from(graph_nodes.callers_heap())
         names = {id(parameter): name for name, parameter in model.named_parameters()} if model else {}
         for node in taken.graph.nodes:
             if node.leaf and node.leaf.identity in names:
                 node.holders = (Holder(names[node.leaf.identity]),)
         modules = {key: tuple(name.split(".")[:-1]) for key, name in names.items()}
         session = current.session()
-        return Drawing(overview(taken.graph, modules, session.step + 1 if session else None))
+        return Drawing(overview(taken.graph, modules, session.history.step + 1 if session else None))

@@ -10,14 +10,16 @@ import torch
 
 from gradsan._torch import nodes, saves
 from gradsan._torch.calls import Request
-from gradsan.engine import arguments, looking
+from gradsan.engine import arguments, graph_nodes
 from gradsan.engine.arguments import GraphError
-from gradsan.engine.looking import GraphNode
+from gradsan.engine.graph_nodes import GraphNode
+from gradsan.inspect import snapshot
+from gradsan.inspect.snapshot import Snapshot
 from gradsan.model.graph import Node, State
 from gradsan.model.plan import plan_pass
 from gradsan.model.words import count, listing
-from gradsan.watching import current, snapshot, stacks
-from gradsan.watching.snapshot import Snapshot
+from gradsan.record import stacks
+from gradsan.runtime import current
 
 
 def backward(
@@ -125,14 +127,13 @@ def _is_custom(taken: Snapshot, node: Node) -> bool:
 def _refusal(
     taken: Snapshot, blocked: Node, roots: list[Any], wanted: list[Any] | None, accumulates: bool
 ) -> GraphError:
-    taken.name_from(looking.callers_heap())
+    taken.name_from(graph_nodes.callers_heap())
     lead = (
         f"A saved tensor has been {saves.MODIFIED_MESSAGE}"
         if blocked.has(State.MODIFIED)
         else f"Trying to {saves.FREED_MESSAGE}"
     )
-    reason = saves.release_note(taken.live[blocked.index]) or f"{looking.why_blocked(blocked)}."
+    reason = saves.release_note(taken.live[blocked.index]) or f"{graph_nodes.why_blocked(blocked)}."
     error = GraphError(f"{lead}: {GraphNode(blocked)} cannot run, because {reason} No .grad was changed.")
-    if session := current.session():
-        session.backward_refused(Request(roots, False, False, wanted or (), accumulates), error)
+    current.refused(Request(roots, False, False, wanted or (), accumulates), error)
     return error

@@ -4,18 +4,18 @@ import torch
 
 from gradsan._torch import execution, nodes, saves
 from gradsan._torch.execution import Gradient
-from gradsan.engine import looking
+from gradsan.engine import graph_nodes
 from gradsan.engine.arguments import GraphError
-from gradsan.engine.looking import GraphNode
+from gradsan.engine.graph_nodes import GraphNode
+from gradsan.inspect.snapshot import Snapshot
 from gradsan.model import plan
 from gradsan.model.graph import Node
-from gradsan.watching.snapshot import Snapshot
 
 
 def refuse_if_needed(taken: Snapshot) -> None:
     for node, live in zip(taken.graph.nodes, taken.live, strict=True):
         if plan.fails(node):
-            raise GraphError(f"{GraphNode(node)} cannot run, because {looking.why_blocked(node)}")
+            raise GraphError(f"{GraphNode(node)} cannot run, because {graph_nodes.why_blocked(node)}")
         if obstacle := execution.obstacle(live):
             raise GraphError(f"steps() cannot run {GraphNode(node)}: {obstacle}")
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from gradsan._torch import nodes
-from gradsan.engine import arguments, looking
-from gradsan.engine.looking import GraphNode
+from gradsan.engine import arguments, graph_nodes
+from gradsan.engine.graph_nodes import GraphNode
+from gradsan.inspect.snapshot import Snapshot
 from gradsan.model.graph import Node, describe_save, saved_bytes
 from gradsan.model.plan import Pass, plan_pass
 from gradsan.model.words import count, listing, size
 from gradsan.pictures.sketch import variable_of
-from gradsan.watching.snapshot import Snapshot
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -46,7 +46,7 @@ class Plan:
         return "\n".join(
             [
                 f"The pass runs {count(len(runs), 'node')}:",
-                *looking.abridged(runs, line),
+                *graph_nodes.abridged(runs, line),
                 f"It frees {size(self.freed_bytes)} saved by {count(len(frees), 'node')}, parameters apart.",
                 f"It fills the .grad of {listing(filled, 6) or 'nothing'}.",
                 verdict[self.fails],
@@ -63,7 +63,7 @@ def plan(outputs: Any, inputs: Any = None, *, retain_graph: bool = False, keep: 
     wanted = None if inputs is None else arguments.tensors(inputs, "inputs")
     kept = arguments.tensors(keep, "keep", may_be_empty=True, need_graph=False)
     with nodes.unobserved():
-        taken = looking.look(roots, also=kept)
+        taken = graph_nodes.look(roots, also=kept)
         targets = None if wanted is None else taken.find(wanted)
         result = plan_pass(
             taken.graph, targets, accumulates=wanted is None, retain_graph=retain_graph, keep=taken.find(kept)
@@ -103,13 +103,13 @@ def plan(outputs: Any, inputs: Any = None, *, retain_graph: bool = False, keep: 
 
 def _reason(result: Pass) -> str:
     if result.blocked:
-        return f"{GraphNode(result.blocked)} cannot run, because {looking.why_blocked(result.blocked)}"
+        return f"{GraphNode(result.blocked)} cannot run, because {graph_nodes.why_blocked(result.blocked)}"
     if not result.doubts:
         return ""
     doubt = result.doubts[0]
     if doubt.opaque:
         return f"PyTorch does not show what {GraphNode(doubt)} saved"
-    return f"{looking.why_blocked(doubt)}, and the backward of {GraphNode(doubt)} may or may not read that"
+    return f"{graph_nodes.why_blocked(doubt)}, and the backward of {GraphNode(doubt)} may or may not read that"
 
 
 def _filled(taken: Snapshot, result: Pass, captured: list[Node]) -> list[tuple[Node, torch.Tensor]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from gradsan._torch import nodes
-from gradsan.engine import arguments, looking
-from gradsan.engine.looking import GraphNode
+from gradsan.engine import arguments, graph_nodes
+from gradsan.engine.graph_nodes import GraphNode
 from gradsan.model import plan
 from gradsan.model.graph import VIEW_OPS, Graph, Node, State, saved_bytes
 from gradsan.model.words import count, listing, size
@@ -28,12 +28,12 @@ def explain(tensor: torch.Tensor) -> Explanation:
     """Says whether a tensor is a leaf and why, whether its .grad gets filled, and what its graph holds or has lost."""
     arguments.tensor(tensor, "the argument of explain()")
     with nodes.unobserved():
-        heap = looking.callers_heap()
+        heap = graph_nodes.callers_heap()
         name = next((f"`{heap.holder(link)}`" for link in heap.tensors if link.value is tensor), "This tensor")
         if tensor.grad_fn is None:
             gets_grad = tensor.requires_grad and not _is_cut_view(tensor)
             return Explanation(True, gets_grad, _about_leaf(tensor, name))
-        graph = looking.look([tensor]).graph
+        graph = graph_nodes.look([tensor]).graph
     root = graph.root_nodes[0]
     sources = listing((f"`{v}`" for node in graph.inputs_of(root) if (v := variable_of(node))), 2)
     made = f"{root.op}{f' at {root.site}' if root.site else ''} computed it from"
@@ -97,7 +97,7 @@ def _about_graph(graph: Graph) -> list[str]:
         sentences.append(f"{freed:,} of them lost the tensors that they saved.")
     if result.blocked:
         sentences.append(
-            f"backward() through it fails at {GraphNode(result.blocked)}: {looking.why_blocked(result.blocked)}."
+            f"backward() through it fails at {GraphNode(result.blocked)}: {graph_nodes.why_blocked(result.blocked)}."
         )
     elif result.frees:
         holders = count(len(result.frees), "op")
@@ -114,7 +114,7 @@ class Path(list[GraphNode]):
 
     def __repr__(self) -> str:
         return "\n".join(
-            [f"Gradient gets there by {count(len(self), 'node')}:", *looking.abridged(self, "  {}".format)]
+            [f"Gradient gets there by {count(len(self), 'node')}:", *graph_nodes.abridged(self, "  {}".format)]
         )
 
 
@@ -122,7 +122,7 @@ def path(output: torch.Tensor, tensor: torch.Tensor) -> Path | None:
     """A shortest way by which gradient gets from the output to the tensor; None if there is none."""
     arguments.tensor(output, "output")
     arguments.tensor(tensor, "tensor")
-    taken = looking.look([output])
+    taken = graph_nodes.look([output])
     goals = taken.find([tensor])
     if not goals:
         return None
@@ -159,7 +159,7 @@ class Sharing:
 
 def shared(a: torch.Tensor, b: torch.Tensor) -> Sharing:
     """What the graphs of two tensors have in common, and whether backward() on one breaks the other."""
-    taken = looking.look(
+    taken = graph_nodes.look(
         [*arguments.tensors(arguments.tensor(a, "a"), "a"), *arguments.tensors(arguments.tensor(b, "b"), "b")]
     )
     graph = taken.graph

@@ -10,12 +10,12 @@ import torch
 
 from gradsan._torch import execution, nodes
 from gradsan._torch.execution import Gradient
-from gradsan.engine import arguments, limits, looking
-from gradsan.engine.looking import GraphNode
+from gradsan.engine import arguments, graph_nodes, limits
+from gradsan.engine.graph_nodes import GraphNode
+from gradsan.inspect.snapshot import Snapshot
 from gradsan.model.graph import Node, saved_bytes
 from gradsan.model.plan import Ready
 from gradsan.model.words import dimensions, size
-from gradsan.watching.snapshot import Snapshot
 
 
 def _backward(
@@ -91,7 +91,7 @@ class Steps(Iterator[Step]):
 
     def __init__(self, outputs: list[torch.Tensor], seeds: list[torch.Tensor], create_graph: bool) -> None:
         self._outputs, self._seeds, self._create_graph = outputs, seeds, create_graph
-        self._taken = looking.look(outputs)
+        self._taken = graph_nodes.look(outputs)
         limits.refuse_if_needed(self._taken)
         self._hooked = limits.hooked_nodes(self._taken)
         self._steps = self._pass()

@@ -5,12 +5,12 @@ from typing import Any
 from IPython.display import display
 
 from gradsan.model import site
+from gradsan.model.events import CellEnd
 from gradsan.model.finding import Finding
 from gradsan.render import page, terminal, text
-from gradsan.watching import current
-from gradsan.watching.guard import guarded
-from gradsan.watching.ledger import Ledger
-from gradsan.watching.session import Session
+from gradsan.runtime import current
+from gradsan.runtime.ledger import Ledger
+from gradsan.runtime.session import Session
 
 
 def _show(finding: Finding) -> None:
@@ -30,28 +30,30 @@ class _Extension:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.session = Session(_Notebook())
-        self.session.cell = 0
+        self.session.recorder.cell = 0
         self.handlers = {"pre_run_cell": self.before_cell, "post_run_cell": self.after_cell}
 
     def cell_name(self, file: str) -> str | None:
         found = self.shell.compile.format_code_name(file)
         return str(found[1]) if found else None
 
-    @guarded
     def before_cell(self, info: object) -> None:
-        self.session.cell = (self.session.cell or 0) + 1
-        self.session.counter.start_next()
+        recorder = self.session.recorder
+        recorder.settle()
+        recorder.cell = (recorder.cell or 0) + 1
+        recorder.steps.start_next()
+        recorder.tracer.begin_anew()
 
-    @guarded
     def after_cell(self, result: Any) -> None:
         """An error is explained after its traceback, each time. The end of a cell counts as the end of a run."""
         session, failed = self.session, result is not None and not result.success
-        while session.raised:
-            finding = session.raised.pop()
+        while session.ledger.raised:
+            finding = session.ledger.raised.pop()
             finding.severity = "error" if failed else "warning"
             _show(finding)
         if not failed:
-            session.pause()
+            session.recorder.settle()
+            session.event(CellEnd())
             for finding in list(session.ledger.provisional.values()):
                 session.ledger.add(finding)
 
@@ -70,8 +72,7 @@ def load(shell: Any) -> None:
 
 def unload(shell: Any) -> None:
     if extension := _loaded.pop(id(shell), None):
-        extension.session.crashed = True  # nothing is concluded from being switched off
-        current.pop(extension.session)
+        current.pop(extension.session, "cut short")  # nothing is concluded from being switched off
         site.namers.remove(extension.cell_name)
         for event, handler in extension.handlers.items():
             shell.events.unregister(event, handler)

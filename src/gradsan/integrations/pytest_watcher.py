@@ -7,15 +7,16 @@ from typing import Any
 
 import pytest
 
+from gradsan.kinds import registry
 from gradsan.launch.config import Config
 from gradsan.model.errors import UsageError
 from gradsan.model.finding import Finding
+from gradsan.record import stacks
 from gradsan.render import terminal, text
+from gradsan.runtime import current
+from gradsan.runtime.ledger import Ledger
+from gradsan.runtime.session import Session
 from gradsan.source import syntax
-from gradsan.source.suppression import checked_kinds
-from gradsan.watching import current, stacks
-from gradsan.watching.ledger import Ledger
-from gradsan.watching.session import Session
 
 _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex")
 
@@ -55,7 +56,7 @@ def _kinds(item: pytest.Item, argument: str) -> frozenset[str]:
     markers = list(item.iter_markers("gradsan"))
     if any(marker.args or marker.kwargs.keys() - {"expect", "ignore"} for marker in markers):
         raise UsageError("the marker takes only expect= and ignore=")
-    return frozenset().union(*(checked_kinds(marker.kwargs.get(argument, ())) for marker in markers))
+    return frozenset().union(*(registry.checked(marker.kwargs.get(argument, ())) for marker in markers))
 
 
 class Watcher:
@@ -69,7 +70,8 @@ class Watcher:
             ledger = _TestLedger(self.config.ignore | _kinds(item, "ignore"), _kinds(item, "expect"))
         except UsageError as error:
             raise pytest.fail.Exception(f"gradsan: {error}", pytrace=False) from None
-        self.running = Session(ledger, nan=self.config.nan or "nan-gradient" in ledger.wanted), ledger
+        nan = self.config.nan or "nan-gradient" in ledger.wanted
+        self.running = Session(ledger, nan=nan, trace=self.config.trace), ledger
         stacks.forget()
         current.push(self.running[0])
 
@@ -79,8 +81,7 @@ class Watcher:
         if self.running is None or (call.when == "setup" and report.passed):
             return
         (session, ledger), self.running = self.running, None
-        session.crashed = call.excinfo is not None
-        current.pop(session)
+        current.pop(session, "finished" if call.excinfo is None else "cut short")
         if complaints := "\n\n".join(ledger.complaints()):
             if report.passed:
                 report.outcome, report.longrepr = "failed", complaints

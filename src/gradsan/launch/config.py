@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradsan.kinds import registry
 from gradsan.model.errors import UsageError
-from gradsan.source.suppression import checked_kinds
 
 
 @dataclass
@@ -12,6 +12,7 @@ class Config:
     ignore: frozenset[str] = frozenset()
     strict: bool = False
     nan: bool = False
+    trace: bool = False
 
 
 def load(*starts: Path) -> Config:
@@ -39,9 +40,9 @@ def _parse(table: object) -> Config:
     if not isinstance(table, dict):
         raise UsageError("tool.gradsan must be a table")
     for key, value in table.items():
-        if key not in ("ignore", "strict", "nan"):
-            raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are ignore, strict and nan")
+        if key not in ("ignore", "strict", "nan", "trace"):
+            raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are ignore, strict, nan and trace")
         if not isinstance(value, list if key == "ignore" else bool):
             form = 'a list of kinds, such as ["needless-retain"]' if key == "ignore" else "true or false"
             raise UsageError(f"[tool.gradsan] {key} must be {form}")
-    return Config(checked_kinds(table.get("ignore", [])), table.get("strict", False), table.get("nan", False))
+    return Config(registry.checked(table.pop("ignore", [])), **table)

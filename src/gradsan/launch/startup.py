@@ -51,7 +51,7 @@ def _watch(settings: str, version: str) -> None:
 
     try:
         if (problem := too_old(version)) is None:
-            importlib.import_module("gradsan.watching.process").start(json.loads(settings))
+            importlib.import_module("gradsan.runtime.process").start(json.loads(settings))
     except Exception as error:
         problem = f"cannot watch this process ({type(error).__name__}: {error})"
     if problem:

@@ -36,7 +36,7 @@ def spool_folder() -> Iterator[str]:
 
 def environment(folder: str, config: Config, **extra: object) -> dict[str, str]:
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-    settings = {"spool": folder, "ignore": sorted(config.ignore), "nan": config.nan, **extra}
+    settings = {"spool": folder, "ignore": sorted(config.ignore), "nan": config.nan, "trace": config.trace, **extra}
     path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, SETTINGS: json.dumps(settings)}
 

@@ -21,9 +21,7 @@ KINDS = (
     "untrained-parameter",
     "needless-retain",
 )
-"""Likeliest root cause first: a kind often brings on those after it."""
-RAISING_KINDS = KINDS[:5]
-ERROR_KINDS = KINDS[:6]
+"""The built-in kinds, likeliest root cause first: a kind often brings on those after it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +86,10 @@ class Finding:
     growth: list[tuple[int, int]] = field(default_factory=list)
     """For a leak: steps, each with the number of nodes held up to it."""
     picture: Picture | None = None
+    evidence: str | None = None
+    """Whether the origin was "observed" or "inferred"; None if there is no origin, or the report does not say."""
+    raises: bool = False
+    """Whether PyTorch raised an exception for it."""
 
     @property
     def cause(self) -> str:
@@ -95,11 +97,6 @@ class Finding:
         if self.origin is None:
             return f"{self.kind} {self.trigger and self.trigger.line} {self.names[:1]}"
         return f"{self.kind} {self.origin.file}:{self.origin.line}"
-
-    @property
-    def raises(self) -> bool:
-        """Whether PyTorch raised an exception for it."""
-        return self.kind in RAISING_KINDS
 
     @property
     def priority(self) -> tuple[bool, int]:

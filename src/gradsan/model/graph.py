@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, lru_cache
 
-from gradsan.model.history import Call
+from gradsan.model.events import Call, Cut
 from gradsan.model.holder import Holder
 from gradsan.model.site import Site, Stack, innermost
 from gradsan.model.words import dimensions, size
@@ -55,6 +55,8 @@ class Leaf:
     optimizers: frozenset[int] = frozenset()
     moved: bool = False
     """Its value has changed since a backward pass first reached it."""
+    written_after: int = -1
+    """The index of the last walked call, if the leaf has been written to since."""
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +81,8 @@ class Node:
     holders: tuple[Holder, ...] = ()
     earlier_holders: tuple[Holder, ...] = ()
     """Who held its output at the time of `ran_in`."""
+    cuts: tuple[Cut, ...] = ()
+    """Those that its constant operands come from, if its step was traced."""
 
     @property
     def op(self) -> str:

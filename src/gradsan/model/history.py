@@ -1,70 +1,48 @@
-"""What a program did: its backward calls and optimizer steps."""
+"""The events of one process, as far back as they are remembered."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TypeVar
 
+from gradsan.model.events import Call, OptimizerBuilt, ParameterMade, Traced, Update
 from gradsan.model.site import Site, Stack
 
 REMEMBERED = 512
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """One call of backward() or grad()."""
-
-    index: int
-    step: int
-    stack: Stack
-    accumulates: bool = True
-    retains: bool = False
-    creates: bool = False
-    library: str | None = None
-    """The package that made the call on the user's behalf."""
-    nested: bool = False
-    """Made from inside another backward pass, as a reentrant checkpoint does."""
-    thread: int = 0
-    cell: int | None = None
-    sequences: range = range(0)
-    """The sequence numbers of the nodes that the pass itself made."""
-    worker_sequence: int | None = None
-    """Where they start instead, if a device's thread made them: it counts on its own."""
-    top_sequence: int = 0
-    leaves: frozenset[int] | None = None
-    """The leaves that it reached; None if its graph was not walked."""
-    depends: frozenset[int] | None = None
-    """All leaves of its graph, whether it filled their .grad or not."""
-    inputs: frozenset[int] = frozenset()
-
-    @property
-    def api(self) -> str:
-        return "backward()" if self.accumulates else "grad()"
-
-
-class Update(NamedTuple):
-    """One optimizer step, taken after `before` calls had begun."""
-
-    optimizer: int
-    before: int
-    step: int
-    site: Site | None
-    sequence: int = 0
-    """Nodes with a lower sequence number were made before it."""
+REMEMBERED_TRACE = 4096
+T = TypeVar("T", bound=Traced)
 
 
 @dataclass(slots=True)
 class History:
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     updates: deque[Update] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    trace: deque[Traced] = field(default_factory=lambda: deque(maxlen=REMEMBERED_TRACE))
+    begun: int = 0
+    """How many backward calls have begun."""
+    step: int = 0
     last_made: dict[Stack, int] = field(default_factory=dict)
     """For each stack that has made nodes, how many calls had begun when it last did."""
     freers: dict[Site, Stack] = field(default_factory=dict)
     """The call that was last seen to free the nodes of a site."""
-    optimizers: dict[int, Stack] = field(default_factory=dict)
-    """Where each optimizer was built."""
+    optimizers: dict[int, OptimizerBuilt] = field(default_factory=dict)
+    stepping: set[int] = field(default_factory=set)
+    """The optimizers that have taken a step."""
+    parameters: dict[int, ParameterMade] = field(default_factory=dict)
+    grad_reads: set[int] = field(default_factory=set)
+    """The leaves whose .grad the user's own code read in a traced step."""
+    stores: dict[str, Site] = field(default_factory=dict)
+    """For a collection of graphs, by name, the line that was seen to add to it."""
+
+    def traced(self, kind: type[T], since: int = 0) -> list[T]:
+        """The events of a kind, oldest first, from the time when `since` calls had begun."""
+        return [event for event in list(self.trace) if isinstance(event, kind) and event.before >= since]
 
     def updates_since(self, call_index: int) -> list[Update]:
         return [update for update in self.updates if update.before > call_index]
+
+    def step_began(self, call: Call) -> int:
+        """How many calls had begun when the call's step did."""
+        return max((other.index + 1 for other in self.calls if other.step < call.step), default=0)
 
     def ways_to(self, call: Call, *others: Call) -> list[Site]:
         """The callers that tell a call from those that reach the same line another way, innermost first."""
@@ -73,6 +51,11 @@ class History:
         return [site for site in dict.fromkeys(call.stack) if site in forks]
 
     def leaves_of(self, call: Call) -> frozenset[int]:
-        """What the call reached, or else what its line reached when that was last looked at."""
+        """What the call reached, or else what its line reached when that was last walked."""
         alike = (other for other in (call, *reversed(self.calls)) if other.stack == call.stack)
         return next((other.leaves for other in alike if other.leaves is not None), frozenset())
+
+    def depends_of(self, call: Call) -> frozenset[int] | None:
+        """The leaves of its graph, or else of its line's when that was last walked."""
+        alike = (other.depends for other in (call, *reversed(self.calls)) if other.stack == call.stack)
+        return next((depends for depends in alike if depends is not None), None)

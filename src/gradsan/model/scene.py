@@ -1,9 +1,11 @@
-"""The evidence that rules judge."""
+"""A backward call and its graph, as detectors see them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from gradsan.model.events import Call
 from gradsan.model.graph import Graph, Node
-from gradsan.model.history import Call, History
+from gradsan.model.history import History
 from gradsan.model.plan import Pass, plan_pass
 
 
@@ -20,7 +22,9 @@ class Scene:
     """The optimizers of each parameter, by its identity."""
     search_gave_up: bool = False
     attached: set[str] = field(default_factory=set)
-    """The identifiers of all variables that hold a tensor with a graph; only for calls that were not watched."""
+    """The identifiers of all variables that hold a tensor with a graph; only if the heap was searched."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """What several kinds work out from it, so that they do so once."""
 
     def plan(self) -> Pass:
         return plan_pass(self.graph, self.inputs, accumulates=self.call.accumulates, retain_graph=self.call.retains)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from itertools import groupby
 
 from gradsan.model import plan
+from gradsan.model.events import Call
 from gradsan.model.finding import Finding
 from gradsan.model.graph import Graph, Node
-from gradsan.model.history import Call
 from gradsan.model.picture import Arrow, Box, Picture
 from gradsan.model.scene import Scene
 from gradsan.model.site import Site, innermost

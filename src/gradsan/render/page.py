@@ -94,7 +94,7 @@ def _finding(finding: Finding) -> str:
     rows = [*map(_event, finding.events), f"<dt>why</dt><dd>{_prose(finding.why)}</dd>" * bool(finding.why)]
     rows += [_growth(finding.growth), *(_fix("or" if i else "fix", fix) for i, fix in enumerate(finding.fixes))]
     rows += [f'<dt class="not">not</dt><dd>{_prose(finding.avoid)}</dd>'] * bool(finding.avoid)
-    rows += [f"<dt>note</dt><dd>{_prose(note)}</dd>" for note in finding.notes + ranks]
+    rows += [f"<dt>note</dt><dd>{_prose(note)}</dd>" for note in text.notes_of(finding) + ranks]
     figure = _figure(finding.picture or from_events(finding))
     severity = "error" if finding.severity == "error" else "warning"
     return (

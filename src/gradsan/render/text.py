@@ -71,6 +71,11 @@ def _fix(label: str, fix: Fix, *, with_edit: bool) -> list[Line]:
     return lines
 
 
+def notes_of(finding: Finding) -> list[str]:
+    inferred = f"That the cause lies at {finding.origin} is inferred, not observed."
+    return [inferred] * (finding.evidence == "inferred" and finding.origin is not None) + finding.notes
+
+
 def finding_lines(finding: Finding) -> list[Line]:
     style = "bold red" if finding.severity == "error" else "bold yellow"
     lines: list[Line] = [[(f"{finding.severity}[{finding.kind}]", style), (f": {finding.message}", "bold")], []]
@@ -80,7 +85,7 @@ def finding_lines(finding: Finding) -> list[Line]:
         lines += _fix("or" if i else "fix", fix, with_edit=i == 0 or fix.rival)
     lines += _paragraph("not", finding.avoid, "bold red")
     ranks = [f"On {'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(map(str, finding.ranks), 16)}."]
-    for note in finding.notes + ranks * bool(finding.ranks):
+    for note in notes_of(finding) + ranks * bool(finding.ranks):
         lines += _paragraph("note", note)
     return [*lines, [], [(f"  more: gradsan explain {finding.kind}", "dim")]]
 

@@ -1,1 +1,1 @@
-"""From a site to the code that stands there, and what that code says about values."""
+"""From a site to the code that stands there, to show a line, spell a name or place an edit."""

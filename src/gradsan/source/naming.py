@@ -118,10 +118,6 @@ def as_written(holder: Holder, stacks: Iterable[Stack]) -> str:
     return holder.variable
 
 
-def is_spelled_as_attribute(name: str) -> bool:
-    return any(isinstance(node, ast.Attribute) and node.attr == name for node in files.mentioning(f".{name}"))
-
-
 def _is_variable(node: ast.Attribute) -> bool:
     above = syntax.parent(node)
     is_method = isinstance(above, ast.Call) and above.func is node
@@ -158,3 +154,20 @@ def is_tensor_backward(call: ast.AST | None) -> bool:
     owner = syntax.identifier(call.func.value).lower()
     runners = ("autograd", "accelerator", "fabric", "engine", "strategy", "gradsan", "self")
     return not ((call.args or syntax.keyword(call, "tensors")) and owner.endswith(runners))
+
+
+def grad_owner(read: ast.AST | None) -> ast.expr | None:
+    """`x` in `x.grad` and in `getattr(x, "grad")`."""
+    if isinstance(read, ast.Call) and syntax.calls(read, "getattr") and "grad" in syntax.text(read):
+        return read.args[0]
+    return read.value if isinstance(read, ast.Attribute) else None
+
+
+def is_module(node: ast.expr) -> bool:
+    """Whether the expression starts with an imported name, as `torch.nn` does."""
+    tree = syntax.file_of(node).tree
+    if "imported" not in vars(tree):
+        aliases = [alias for alias in ast.walk(tree) if isinstance(alias, ast.alias)]
+        vars(tree)["imported"] = {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+    imported = {"torch", "F", "nn", "np"} | vars(tree)["imported"]  # a cell's imports are in another cell
+    return syntax.root_name(node) in imported and not any(isinstance(part, ast.Call) for part in ast.walk(node))

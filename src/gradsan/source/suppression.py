@@ -4,8 +4,7 @@ import ast
 import re
 from collections.abc import Collection
 
-from gradsan.model.errors import UsageError
-from gradsan.model.finding import KINDS, Finding
+from gradsan.model.finding import Finding
 from gradsan.model.site import Site
 from gradsan.source import files, syntax
 
@@ -28,15 +27,3 @@ def _lines_of_statement(site: Site) -> list[str]:
     if hasattr(whole, "body"):
         return [source.line(site.line)]
     return source.lines[syntax.start(whole)[0] - 1 : syntax.end(whole)[0]]
-
-
-def checked_kinds(kinds: Collection[str]) -> frozenset[str]:
-    from difflib import get_close_matches
-
-    names = [kinds] if isinstance(kinds, str) else list(kinds)
-    for name in names:
-        if name not in KINDS:
-            close = get_close_matches(str(name), KINDS, n=1, cutoff=0.4)
-            hint = f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(KINDS)}"
-            raise UsageError(f"unknown kind {name!r}: {hint}")
-    return frozenset(names)

@@ -1,0 +1,164 @@
+"""Being told of each call of a torch function, without the program or PyTorch behaving differently for it.
+
+A TorchFunctionMode alone would switch off attention's fast path, move warnings to its own line, add frames to
+tracebacks and make torch.compile compile again. Each part below undoes one of those.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Protocol
+
+import torch
+import torch.utils._device
+from torch._C import _get_function_stack_at, _len_torch_function_stack
+from torch._C import _pop_torch_function_stack as _pop
+from torch._C import _push_on_torch_function_stack as _push
+from torch.overrides import TorchFunctionMode
+
+from gradsan._torch import compiler
+from gradsan._torch.patches import replace
+
+RELAY = "<gradsan>"
+"""The name of frames that stand at the caller's file and line, so that PyTorch's warnings are placed there."""
+_RELAY_CODE = (lambda function, arguments, options: function(*arguments, **options)).__code__
+_QUESTIONS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_ASKERS = ("torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.autograd")
+_ONLY_READS = frozenset({"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"})
+_NO_OPTIONS: dict[str, Any] = {}
+
+
+class Observer(Protocol):
+    """Neither may raise."""
+
+    def before(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """`after` is called only if this gives something."""
+
+    def after(self, name: str, token: Any, result: Any, frame: FrameType) -> None: ...
+
+
+def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
+    def ask(*values: Any) -> bool:
+        if not question(*values):
+            return False
+        if _len_torch_function_stack() != 1 or type(_get_function_stack_at(0)) is not FunctionWatch:
+            return True
+        mode = _pop()
+        try:
+            return question(*values)
+        finally:
+            _push(mode)
+
+    compiler.hide(ask)
+    torch.jit._builtins._register_builtin(ask, "aten::has_torch_function")  # TorchScript knows it by identity
+    return ask
+
+
+_stand_ins: dict[str, Callable[..., bool]] = {}
+
+
+class FunctionWatch(TorchFunctionMode):
+    """Watches the thread that made it, from `start` to `stop`."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.thread = observer, threading.get_ident()
+        self.is_on = False
+        self.undo = ExitStack()
+        self._relays: dict[int, tuple[CodeType, CodeType]] = {}
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options, name = options or _NO_OPTIONS, getattr(function, "__name__", "")
+        try:
+            if name == "__get__" or name == "__set__":
+                attribute = getattr(function.__self__, "__name__", "")
+                name = attribute if name == "__get__" else f"{attribute}="
+                if name[-1:] != "=" and name not in ("data", "grad", "T", "mT"):
+                    return function(*arguments)
+            elif name in _ONLY_READS:
+                return function(*arguments, **options)
+            frame = sys._getframe(1)
+            token = self.observer.before(name, arguments, options) if self.is_on else None
+            if sys.gettrace():  # a debugger would stop at the relay's line again
+                result = function(*arguments, **options)
+            else:
+                result = self._relay(frame)(function, arguments, options)
+        except BaseException as error:
+            rest = error.__traceback__ and error.__traceback__.tb_next
+            error.__traceback__ = rest.tb_next if rest and rest.tb_frame.f_code.co_name == RELAY else rest
+            raise
+        if token is not None:
+            self.observer.after(name, token, result, frame)
+        return result
+
+    def _relay(self, frame: FrameType) -> Callable[..., Any]:
+        code = frame.f_code
+        if (known := self._relays.get(place := id(code) + frame.f_lasti)) is None:
+            relay = _RELAY_CODE.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=RELAY)
+            known = self._relays[place] = relay, code  # the code keeps its id taken
+        return FunctionType(known[0], frame.f_globals)
+
+    def start(self) -> bool:
+        """Whether it was off, and now is on."""
+        if self.is_on or not self._may_push():
+            return False
+        self.is_on = True
+        for name in _QUESTIONS:
+            original = getattr(torch._C, f"_{name}")
+            stand_in = _stand_ins.get(name) or _stand_ins.setdefault(name, _blind_to_us(original))
+            for module in map(sys.modules.__getitem__, _ASKERS):
+                if vars(module).get(name) is original:
+                    replace(self.undo, module, name, stand_in)
+        compiler.before_compiled_calls(self.stop, self.undo)
+        self.resume()
+        return True
+
+    def stop(self) -> None:
+        self.is_on = False
+        if self.suspend() or threading.get_ident() != self.thread or not self._is_handling() or sys.getprofile():
+            self.undo.close()
+        else:  # PyTorch puts a mode back after its handler, so it can only be taken off once that has returned
+            sys.setprofile(self._stop_later)
+
+    def _is_handling(self) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not FunctionWatch.__torch_function__.__code__:
+            frame = frame.f_back
+        return frame is not None
+
+    def _stop_later(self, *event: object) -> None:
+        if self.suspend():
+            sys.setprofile(None)
+            self.undo.close()
+
+    def suspend(self) -> bool:
+        """Takes the mode off PyTorch's stack. False if it was not there."""
+        modes = [_pop() for _ in range(_len_torch_function_stack())]
+        for mode in reversed(modes):
+            if mode is not self:
+                _push(mode)
+        return any(mode is self for mode in modes)
+
+    def resume(self) -> None:
+        if self.is_on and self._may_push():
+            self.suspend()
+            # Other modes leave by popping the top. That of the default device expects to be at the bottom.
+            above = [_pop() for _ in range(_len_torch_function_stack() - _has_default_device())]
+            for mode in (self, *reversed(above)):
+                _push(mode)
+
+    def _may_push(self) -> bool:
+        """Not from inside the default device's handler, during which that mode is off the stack."""
+        bottom = _get_function_stack_at(0) if _len_torch_function_stack() else None
+        in_order = not _has_default_device() or isinstance(bottom, torch.utils._device.DeviceContext)
+        return in_order and threading.get_ident() == self.thread and not compiler.is_in_compiled_call()
+
+
+def _has_default_device() -> bool:
+    return torch.utils._device.CURRENT_DEVICE is not None
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or torch.jit.trace is at work, under which tensors must not be looked at."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()

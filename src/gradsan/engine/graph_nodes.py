@@ -1,0 +1,93 @@
+"""A look at live graphs on the caller's behalf, and the nodes that results are made of."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradsan._torch import nodes
+from gradsan.inspect import holders, snapshot
+from gradsan.inspect.snapshot import Snapshot
+from gradsan.model.graph import Node, Save, State, describe_save, saved_bytes
+from gradsan.model.site import Site
+from gradsan.pictures.sketch import variable_of
+from gradsan.record import stacks
+
+MOST_LINES = 40
+
+
+def callers_heap(budget: holders.Budget = holders.QUESTION) -> holders.Heap:
+    return holders.search(stacks.users_frames(sys._getframe()), budget)  # noqa: SLF001
+
+
+def look(outputs: Sequence[Any], also: Iterable[Any] = ()) -> Snapshot:
+    """A snapshot with the names of the caller's variables."""
+    with nodes.unobserved():
+        taken = snapshot.take(outputs, also=also)
+        taken.name_from(callers_heap())
+    return taken
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class SavedTensor:
+    name: str
+    state: str
+    """live, freed, modified, or packed (behind saved-tensor hooks)."""
+    shape: tuple[int, ...] | None
+    bytes: int
+    is_parameter: bool
+
+    def __repr__(self) -> str:
+        return describe_save(Save(self.name, State(self.state), self.shape, None, self.bytes, self.is_parameter))
+
+
+class GraphNode:
+    """A node of the graph, as plain data: it keeps nothing alive."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def name(self) -> str:
+        """As PyTorch calls it, such as MulBackward0."""
+        return self._node.name
+
+    @property
+    def variable(self) -> str | None:
+        return variable_of(self._node)
+
+    @property
+    def source(self) -> Site | None:
+        """Where it was made, if that was watched."""
+        return None if self._node.leaf else self._node.site
+
+    @property
+    def saves(self) -> list[SavedTensor]:
+        return [SavedTensor(s.name, s.state.value, s.shape, s.bytes, s.is_parameter) for s in self._node.saves]
+
+    @property
+    def saved_bytes(self) -> int:
+        return saved_bytes([self._node])
+
+    def __repr__(self) -> str:
+        variable, source = self.variable, self.source
+        name = self.name.removeprefix("torch::autograd::")
+        return name + (f" (`{variable}`)" if variable else "") + (f" at {source}" if source else "")
+
+
+def abridged(items: Sequence[Any], line: Any) -> list[str]:
+    """A line for each item, or for those at both ends."""
+    if len(items) <= MOST_LINES:
+        return [line(item) for item in items]
+    half = MOST_LINES // 2
+    return [*map(line, items[:half]), f"  ... {len(items) - MOST_LINES:,} more ...", *map(line, items[-half:])]
+
+
+def why_blocked(node: Node) -> str:
+    if changed := [save.name for save in node.saves if save.state is State.MODIFIED]:
+        return f"its saved `{changed[0]}` has been overwritten in place"
+    call = node.ran_in
+    culprit = f"{call.api} at {call.stack[0]}" if call and call.stack else "an earlier backward pass"
+    return f"{culprit} has freed what it saved"

@@ -1,0 +1,1 @@
+"""Questions to the live process, answered in plain data."""

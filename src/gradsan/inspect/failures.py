@@ -1,0 +1,105 @@
+"""From an error of PyTorch's engine to what the live process shows of its cause."""
+
+import re
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from gradsan._torch import nodes, saves
+from gradsan.inspect import members
+from gradsan.inspect.holders import Heap, Link
+from gradsan.inspect.snapshot import Snapshot
+from gradsan.model import plan
+from gradsan.model.failures import Detached, Failure, FreedGraph, Overwrite, UnusedInput
+from gradsan.model.graph import Node, State
+from gradsan.model.scene import Scene
+from gradsan.model.site import Stack
+from gradsan.record.backward import Backward
+from gradsan.record.provenance import leaves_under, merged
+from gradsan.record.recorder import Recorder
+from gradsan.record.records import record_of
+
+_NO_GRAPH = "does not require grad and does not have a grad_fn"
+_BAD_INPUT = re.compile(r"differentiated Tensors?.* (does not require grad|not have been used)|of the input tensors")
+_MOST_HOLDERS = 8
+
+
+class FailedCall(Protocol):
+    """Each part is worked out when it is first read."""
+
+    @property
+    def backward(self) -> Backward: ...
+    @property
+    def heap(self) -> Heap: ...
+    @property
+    def snapshot(self) -> Snapshot: ...
+    def scene(self) -> Scene: ...
+
+
+def describe(error: RuntimeError, failed: FailedCall, recorder: Recorder, is_needed: Callable[[type], bool]) -> Failure:
+    message, call = str(error), failed.backward.call
+    if saves.FREED_MESSAGE in message:
+        return FreedGraph(call)
+    if saves.MODIFIED_MESSAGE in message and is_needed(Overwrite):
+        return _overwrite(failed, recorder)
+    if _NO_GRAPH in message:
+        outputs = [one for one in failed.backward.request.outputs if not getattr(one, "requires_grad", True)]
+        return Detached(call, *merged([recorder.tracer.sources_of(one) for one in outputs]), torch.is_grad_enabled())
+    if _BAD_INPUT.search(message) and is_needed(UnusedInput):
+        return _unused_input(failed, recorder)
+    return Failure(call)
+
+
+def _overwrite(failed: FailedCall, recorder: Recorder) -> Overwrite:
+    scene, heap = failed.scene(), failed.heap
+    runs = plan.order(scene.graph, scene.inputs, accumulates=scene.call.accumulates)
+    saver = next((node for node in runs if node.has(State.MODIFIED)), None)
+    if saver is None:
+        return Overwrite(scene.call)
+    save = next(save for save in saver.saves if save.state is State.MODIFIED)
+    links = [link for link in heap.tensors if nodes.storage_of(link.value)[0] == save.storage]
+    own = [link for link in links if not link.is_inside(torch.optim.Optimizer)]
+    found = Overwrite(scene.call, saver, save, [heap.holder(link) for link in own[:_MOST_HOLDERS]])
+    held = recorder.optimizers.held().items()
+    found.optimizers = frozenset(n for n, some in held if any(nodes.storage_of(t)[0] == save.storage for t in some))
+    saved = [one for other, one in saves.read(failed.snapshot.live[saver.index]) if other == save and one is not None]
+    found.recorded_write = _recorded_write(saver, saved + [link.value for link in links])
+    found.module_note = next(filter(None, map(_module_note, links)), "")
+    return found
+
+
+def _recorded_write(saver: Node, tensors: list[torch.Tensor]) -> Stack:
+    """Each write gives the tensor a new node, whose first input is the one that it had before."""
+    first = None
+    for tensor in tensors:
+        node = nodes.base_of(tensor).grad_fn
+        while node is not None and type(node) is not nodes.ACCUMULATE_GRAD and nodes.sequence(node) > saver.sequence:
+            first = node if first is None else min(first, node, key=nodes.sequence)
+            node = next((other for other, _ in nodes.edges(node)), None)
+    record = None if first is None else record_of(first)
+    return () if record is None else record.stack
+
+
+def _module_note(link: Link) -> str:
+    owner = link.owner.value if link.owner else None
+    if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and members.attributes(owner).get("max_norm"):
+        return "An embedding with max_norm rescales its weight in place at every lookup."
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if distributed and type(link.label) is str and link.label.startswith("running_"):
+        return "DistributedDataParallel overwrites buffers in each forward pass, unless broadcast_buffers=False."
+    return ""
+
+
+def _unused_input(failed: FailedCall, recorder: Recorder) -> Failure:
+    call, heap = failed.backward.call, failed.heap
+    tensors = [value for value in failed.backward.request.inputs if isinstance(value, torch.Tensor)]
+    missing = [t for t in tensors if not t.requires_grad] or [t for t in tensors if not failed.snapshot.find([t])]
+    if not missing:
+        return Failure(call)
+    tensor = missing[0]
+    held = [heap.holder(link) for link in heap.tensors if link.value is tensor][:_MOST_HOLDERS]
+    record = None if tensor.grad_fn is None else record_of(tensor.grad_fn)
+    cuts = () if tensor.requires_grad else recorder.tracer.sources_of(tensor).cuts
+    made = () if record is None else record.stack
+    return UnusedInput(call, id(tensor), held, made, tensor.requires_grad, leaves_under([tensor]), cuts)

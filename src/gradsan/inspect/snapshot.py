@@ -1,0 +1,96 @@
+"""From live nodes to plain data."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from gradsan._torch import nodes, saves
+from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
+from gradsan.inspect.holders import Heap
+from gradsan.model.events import Call
+from gradsan.model.graph import Graph, Leaf, Node
+from gradsan.model.holder import Holder
+from gradsan.record.records import CUTS, FREED_BY, HELD, record_of
+
+MOST_HOLDERS = 6
+
+
+@dataclass
+class Snapshot:
+    """A graph, with the live nodes behind it. It keeps them alive, so it must not outlive the question."""
+
+    graph: Graph
+    live: list[LiveNode]
+    numbers: dict[LiveNode, int]
+
+    def find(self, values: Iterable[Any]) -> list[Node]:
+        """The nodes of those tensors and edges that are in the graph."""
+        found = (self.numbers.get(nodes.node_of(value)) for value in values)
+        return [self.graph.nodes[i] for i in found if i is not None]
+
+    def node(self, live: LiveNode) -> Node:
+        return self.graph.nodes[self.numbers[live]]
+
+    def variable(self, node: Node) -> torch.Tensor:
+        tensor: torch.Tensor = self.live[node.index].variable
+        return tensor
+
+    def name_from(self, heap: Heap) -> None:
+        for live, found in _held(heap).items():
+            if live in self.numbers:
+                self.graph.nodes[self.numbers[live]].holders = found
+        leaves = {node.leaf.identity: node for node in self.graph.nodes if node.leaf}
+        for link in heap.tensors:
+            if (node := leaves.get(id(link.value))) and len(node.holders) < MOST_HOLDERS:
+                node.holders += (heap.holder(link),)
+
+
+def take(outputs: Sequence[Any], *, also: Iterable[Any] = (), limit: int | None = None, probe: bool = True) -> Snapshot:
+    """The graph under the outputs, and under `also`, which are not roots. OverflowError past `limit` nodes."""
+    roots = [node for node in map(nodes.node_of, outputs) if node is not None]
+    numbers = nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
+    if numbers is None:
+        raise OverflowError(f"the graph has more than {limit:,} nodes")
+    described = [_describe(live, index, numbers, probe) for live, index in numbers.items()]
+    return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
+
+
+def _describe(live: LiveNode, index: int, numbers: dict[LiveNode, int], probe: bool) -> Node:
+    inputs = tuple([None if other is None else numbers[other] for other, _ in live.next_functions])
+    node = Node(index, live.name(), nodes.sequence(live), inputs, shape=nodes.output_shape(live))
+    if type(live) is ACCUMULATE_GRAD:
+        node.leaf = Leaf(id(live.variable), isinstance(live.variable, torch.nn.Parameter))
+    else:
+        node.saves = tuple([save for save, _ in saves.read(live, probe=probe)])
+        node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
+    metadata = live.metadata
+    if record := record_of(live):
+        node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
+    ran_in: Call | None = metadata.get(FREED_BY)
+    node.ran_in, node.earlier_holders = ran_in, metadata.get(HELD, ())
+    node.cuts = metadata.get(CUTS, ())
+    return node
+
+
+def _held(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
+    found: dict[LiveNode, tuple[Holder, ...]] = {}
+    for link in heap.tensors:
+        node = nodes.settled_grad_fn(link.value) if link.value.requires_grad else None
+        if node is not None and len(found.get(node, ())) < MOST_HOLDERS:
+            found[node] = (*found.get(node, ()), heap.holder(link))
+    return found
+
+
+def remember_holders(heap: Heap) -> None:
+    """By the time that a reuse fails, the variable has usually been given a new value."""
+    for node, found in _held(heap).items():
+        nodes.edges(node)
+        node.metadata.setdefault(HELD, found)
+
+
+def attached_identifiers(heap: Heap) -> set[str]:
+    attached = (link for link in heap.tensors if link.value.requires_grad and nodes.settled_grad_fn(link.value))
+    return {heap.holder(link).identifier for link in islice(attached, 1000)}

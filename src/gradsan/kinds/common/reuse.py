@@ -1,0 +1,280 @@
+"""What the kinds about a reused graph have in common: where the old graph meets the new, and what that is called."""
+
+import ast
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from gradsan.edits.detach import Value, as_containers
+from gradsan.kinds.common.story import call_event
+from gradsan.model.events import Call, ZeroGrad
+from gradsan.model.finding import Finding
+from gradsan.model.graph import Leaf, Node
+from gradsan.model.holder import Holder
+from gradsan.model.scene import Scene
+from gradsan.model.site import Stack, innermost
+from gradsan.model.words import listing
+from gradsan.pictures import faults
+from gradsan.pictures.overview import step_bands
+from gradsan.source import naming, order, syntax
+from gradsan.source.excerpts import event
+
+MOST_VALUES = 12
+
+
+@dataclass
+class Reuse:
+    """A backward call that enters a graph which an earlier call has been through."""
+
+    scene: Scene
+    earlier: Call
+    spent: list[Node]
+    """The old nodes that cannot, or should not, run again."""
+
+    @cached_property
+    def across_steps(self) -> bool:
+        call = self.scene.call
+        same_round = self.earlier.step == call.step and self.earlier.stack != call.stack
+        if same_round or call.nested or self.earlier.nested:
+            return self.earlier.step != call.step
+        return not any(self._is_old(root) for root in self.scene.graph.root_nodes) or self.root_is_spent
+
+    @property
+    def root_is_spent(self) -> bool:
+        return any(self.was_run(root) for root in self.scene.graph.root_nodes)
+
+    def was_run(self, node: Node) -> bool:
+        if self.earlier.leaves is not None:
+            return node.ran_in is not None and node.ran_in.index <= self.scene.call.index
+        return node in self._under_spent
+
+    @cached_property
+    def _under_spent(self) -> set[Node]:
+        return set(self.scene.graph.below(self.spent))
+
+    def step_of(self, node: Node) -> int:
+        call = self.scene.call
+        step = call.step if node.step is None or node.born > call.index else node.step
+        previous = self._calls.get(node.born - 1)
+        following = self._calls.get(node.born, call)
+        if previous and previous.step < step:
+            key = (node.stack, node.born)
+            if key not in self._trailing:
+                self._trailing[key] = order.trails(node.stack, previous.stack, following.stack)
+            return previous.step if self._trailing[key] else step
+        return step
+
+    @cached_property
+    def _calls(self) -> dict[int, Call]:
+        return {call.index: call for call in self.scene.history.calls}
+
+    @cached_property
+    def _trailing(self) -> dict[tuple[Stack, int], bool]:
+        return {}
+
+    def _is_old(self, node: Node) -> bool:
+        return node.born <= self.earlier.index or self.step_of(node) < self.scene.call.step
+
+    @cached_property
+    def crossings(self) -> list[tuple[Node, Node | None]]:
+        """Each old node by which gradient gets to a spent one, with the new node that uses it. Youngest first."""
+        graph = self.scene.graph
+        is_old = self._is_old if self.across_steps else self.was_run
+        leading = set(graph.above(self.spent))
+        new = graph.below(graph.root_nodes, lambda node: node in leading and not is_old(node))
+        entered = {node for node in new if not is_old(node)}
+        found = [
+            (node, min((c for c in graph.consumers_of(node) if c in entered), key=lambda c: c.sequence, default=None))
+            for node in new
+            if node in leading and is_old(node) and not node.leaf
+        ]
+        return sorted(found or [(self.spent[0], None)], key=lambda pair: -pair[0].sequence)
+
+    def only(self, line: Stack) -> "Reuse":
+        """The part that goes through the values of one line."""
+        crossings = [pair for pair in self.crossings if pair[0].stack == line]
+        below = set(self.scene.graph.below(node for node, _ in crossings))
+        part = Reuse(self.scene, self.earlier, [node for node in self.spent if node in below] or self.spent)
+        part.crossings = crossings
+        return part
+
+    @property
+    def frontier(self) -> list[Node]:
+        return [node for node, _ in self.crossings]
+
+    @cached_property
+    def old_graph(self) -> list[Node]:
+        return self.scene.graph.below(self.frontier)
+
+    @cached_property
+    def sources(self) -> list[Leaf]:
+        """The leaves that the reused value comes from."""
+        return [node.leaf for node in self.old_graph if node.leaf]
+
+    @cached_property
+    def other_leaves(self) -> list[Leaf]:
+        """The leaves that the loss reaches without the reused value."""
+        frontier = set(self.frontier)
+        return self.scene.graph.leaves(self.scene.graph.root_nodes, lambda node: node not in frontier)
+
+    @cached_property
+    def updated(self) -> bool:
+        """Whether anything was trained between the two calls."""
+        return bool(self.stepped) or any(
+            leaf.moved and not leaf.optimizers for leaf in self.sources + self.other_leaves
+        )
+
+    @cached_property
+    def is_remade(self) -> bool:
+        """Whether this step makes the value again, as it does with a state and does not with a constant."""
+        history, call = self.scene.history, self.scene.call
+        start = max((c.index for c in history.calls if c.step < call.step), default=self.earlier.index)
+        if any(history.last_made.get(node.stack, -1) > start for node in self.frontier[:MOST_VALUES]):
+            return True
+        before = {str(holder) for node in self.frontier for holder in node.earlier_holders if not node.holders}
+        return any(str(holder) in before for node in self.scene.graph.nodes for holder in node.holders if not node.leaf)
+
+    @cached_property
+    def updated_by_hand(self) -> bool:
+        """Whether a leaf under the reused value was written to after the earlier call, by no optimizer."""
+        return any(leaf.written_after >= self.earlier.index and not leaf.optimizers for leaf in self.sources)
+
+    @cached_property
+    def cleared(self) -> set[int]:
+        """The leaves whose gradients were cleared between the two calls."""
+        clearings = self.scene.history.traced(ZeroGrad, self.earlier.index + 1)
+        return {leaf for clearing in clearings for leaf in clearing.leaves}
+
+    @cached_property
+    def stepped(self) -> set[int]:
+        """The optimizers that took a step between the two calls."""
+        return {update.optimizer for update in self.scene.history.updates_since(self.earlier.index)}
+
+    def users_for(self, call: Call) -> list[Stack]:
+        """The lines that used the reused value for one of the two calls, or for the first may have."""
+        graph, old = self.scene.graph, set(self.old_graph)
+        later = [user.stack for node in self.frontier for user in graph.consumers_of(node) if user not in old]
+        if call is self.scene.call:
+            return later
+        since, own = min(node.born for node in self.frontier), {node.stack for node in graph.nodes}
+        made = self.scene.history.last_made.items()
+        return [stack for stack, born in made if since <= born <= call.index and stack not in own]
+
+    @cached_property
+    def _collected(self) -> Counter[str]:
+        """How many of the crossings each collection holds."""
+        held = ({whole.variable for h in node.holders if (whole := h.collection())} for node in self.frontier[:100])
+        return Counter(name for names in held for name in names)
+
+    def values(self, *, carried: bool) -> list[Value]:
+        """The variables through which the old graph is reused, best first, one for each crossing."""
+        crossings = self.crossings[:MOST_VALUES] + self.crossings[MOST_VALUES:][-2:]
+        ranked = [option for node, user in crossings for option in self._options(node, user, carried)[:1]]
+        popular = Counter(value.name for _, value in ranked)
+        values: dict[str, Value] = {}
+        for _, value in sorted(ranked, key=lambda option: (-option[0], -popular[option[1].name])):
+            values.setdefault(value.name, value)
+        if len(crossings) == 1 or popular.most_common(1) == [(next(iter(values), ""), 1)]:
+            return [_with_key(value) for value in values.values()]
+        return list(values.values())
+
+    def aliases(self, *, carried: bool) -> list[str]:
+        names = [value.name for value in self.values(carried=carried)]
+        names += [value.name for _, value in self._options(*self.crossings[0], carried)]
+        return list(dict.fromkeys(names))[:5]
+
+    def _options(self, node: Node, user: Node | None, carried: bool) -> list[tuple[float, Value]]:
+        used = user.stack if user else self.scene.call.stack
+        read, targets = naming.read_at([used]), naming.assigned(node.stack)
+        assigned = {syntax.identifier(target) for target in targets}
+        holders = [_outermost(holder, assigned | read) for holder in (*node.holders, *node.earlier_holders)]
+        in_loss = self.was_run(node)
+        again = sum(stack[:1] == node.stack[:1] for stack in self.scene.history.last_made) > 1
+        options = []
+        fresh = naming.set_earlier_in_loop(used) if carried else set()
+        for i, holder in enumerate(holders):
+            name = holder.identifier
+            alike = [other for other in holders if other.identifier == name]
+            score = 4.0 * (name in read - fresh) + (i < len(node.holders)) - 0.1 * holder.depth
+            score += (2 * bool(holder.parts) + (name in assigned) + 1) if carried else 6 * (name in assigned)
+            # A loop's variable only visits what a collection keeps.
+            score += 6 * (
+                carried and (whole := holder.collection()) is not None and self._collected[whole.variable] > 2
+            )
+            value = Value(naming.as_written(holder, [node.stack, used]), name, node.stack, used, alike, in_loss, again)
+            options.append((score, value))
+        for target in targets:
+            name = syntax.identifier(target)
+            score = 3.0 * (name in read - fresh) + (1 if carried or len(targets) > 1 else 5.5)
+            alike = [holder for holder in holders if holder.identifier == name]
+            options.append((score, Value(naming.spelling(target), name, node.stack, used, alike, in_loss, again)))
+        counterparts = (
+            [n for n in self.scene.graph.nodes if n.stack == node.stack and not self._is_old(n)] if carried else []
+        )
+        readers = {other.stack[:1] for new in counterparts for other in self.scene.graph.consumers_of(new)}
+        read_fresh = naming.read_at(readers - {node.stack[:1]})
+        for _, value in options:
+            value.unread_while_fresh = bool(counterparts) and value.identifier not in read_fresh
+        return sorted(options, key=lambda option: -option[0])
+
+    def finding(self, kind: str, message: str, values: list[Value], names: list[str], verb: str = "freed") -> Finding:
+        call = self.scene.call
+        node, user = next(
+            (pair for pair in self.crossings if values and pair[0].stack == values[0].made), self.crossings[0]
+        )
+        once = kind in ("computed-once", "stale-graph") and not order.shared_loops(node.stack, self.earlier.stack)
+        events = [
+            event("made", node.site, None if once or not node.stack else self.step_of(node), point=True),
+            call_event(verb, self.scene, self.earlier),
+            *([event("reused", user.site, self.step_of(user))] if user and user.site != innermost(call.stack) else []),
+            call_event("failed" if verb == "freed" else "ran again", self.scene),
+        ]
+        if user and len(events) == 4 and user.born <= self.earlier.index:
+            events[1], events[2] = events[2], events[1]
+        finding = Finding(kind, message, "error", names, node.site, innermost(self.earlier.stack), events=events)
+        bands = step_bands({self.step_of(one) for one in self.scene.graph.nodes if not one.leaf} | {self.earlier.step})
+
+        def band(one: Node) -> str:
+            if one.leaf or self.earlier.step == call.step:
+                return ""
+            return "made once" if once and self._is_old(one) else bands[self.step_of(one)]
+
+        ends, name = (node, user, self.spent), names[0] if names else ""
+        finding.picture = faults.reuse(self.scene, self.earlier, ends, name, band, stale=kind == "stale-graph")
+        if len(values) > 1:
+            finding.notes.append(f"The same goes for {listing(f'`{value.name}`' for value in values[1:])}.")
+        if not node.stack:
+            finding.notes.append("The value was made before watching began, so its line is not known.")
+        if self.scene.search_gave_up and not names:
+            finding.notes.append("The search for the variable that holds it gave up: the heap is too large.")
+        return finding
+
+
+def _outermost(holder: Holder, spelled: set[str]) -> Holder:
+    """`buffer` for `buffer[3].value`, unless the code itself speaks of `.value`."""
+    last = holder.parts[holder.depth - 1] if holder.depth else None
+    if last and last.container == "library" and last.label not in spelled:
+        inner = holder.depth - 1
+        holder = replace(holder, parts=holder.parts[:inner] + as_containers(holder.parts[inner:]))
+    whole = holder.collection()
+    if (
+        whole
+        and whole.identifier != holder.identifier
+        and (holder.identifier not in spelled or whole.identifier in spelled)
+    ):
+        return replace(holder, parts=whole.parts + as_containers(holder.parts[len(whole.parts) :]))
+    return holder
+
+
+def _with_key(value: Value) -> Value:
+    """`memory["centre"]` for `memory`, where the code spells it so."""
+    key = value.layout[0].label if value.layout and value.layout[0].access == "key" else None
+    for node in syntax.nodes_at(value.made) + syntax.nodes_at(value.used):
+        for part in ast.walk(syntax.header(syntax.statement(node))):
+            if (
+                isinstance(part, ast.Subscript)
+                and syntax.identifier(part) == value.identifier
+                and ast.unparse(part.slice) == key
+            ):
+                return replace(value, name=syntax.text(part))
+    return value

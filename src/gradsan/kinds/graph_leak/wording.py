@@ -1,0 +1,159 @@
+"""The words, figures, picture and edits of a leak."""
+
+import ast
+from collections import Counter
+from itertools import accumulate
+
+from gradsan.edits import calls, detach, fills, release, text
+from gradsan.edits.detach import Value
+from gradsan.model.events import Call, Write
+from gradsan.model.finding import Finding, Fix
+from gradsan.model.graph import Node
+from gradsan.model.held import HeldGraphs
+from gradsan.model.history import History
+from gradsan.model.holder import Holder
+from gradsan.model.site import Site, innermost
+from gradsan.model.words import count, quoted, size
+from gradsan.pictures import faults
+from gradsan.source import naming, syntax
+from gradsan.source.excerpts import event
+
+_MOST_POINTS = 60
+
+
+def doubt(pile: HeldGraphs) -> tuple[bool, bool, int]:
+    """Lowest for the variable that is read to compute its own next value."""
+    holder, links = pile.holders[0], pile.links
+    users = [user.stack for link in links[1:2] for user in pile.graph.consumers_of(link)]
+    feeds_itself = holder.identifier in naming.read_at(users) - naming.set_earlier_in_loop(users[-1] if users else ())
+    return not feeds_itself, not holder.depth, -len(links)
+
+
+def is_bounded(holder: Holder) -> bool:
+    """Whether the collection has a greatest length, or holds many models, each with its own last graph."""
+    whole = holder.collection()
+    items = holder.parts[len(whole.parts) :] if whole and whole.parts[-1].size > 8 else ()
+    return any(part.bounded for part in holder.parts) or any(part.container == "module" for part in items)
+
+
+def _finding(pile: HeldGraphs, message: str, names: list[str], origin: Site | None, fix: Fix) -> Finding:
+    result = Finding("graph-leak", message, "warning", names, origin, fixes=[fix])
+    made = pile.newest.site
+    result.events = [event("made", made, point=True)] * (made is not None and str(made) != str(origin))
+    result.events.append(event("kept", origin, point=True))
+    inner = [node for node in pile.graph.nodes if not node.leaf]
+    nodes, held = round(len(inner) / pile.rounds), pile.bytes_per_round
+    result.figures = {"steps": pile.rounds, "nodes_per_step": nodes, "bytes_per_step": held}
+    unit = "round" if pile.unused else "step"
+    result.why = (
+        f"A tensor holds its whole graph. Over {count(pile.rounds, unit)}, each has added {count(nodes, 'node')}"
+        + (f" and {size(held)} of tensors" if held else ", whose saved tensors are freed")
+        + (", and no backward() has used them." if pile.unused else ".")
+    )
+    result.picture = faults.pile(pile.graph, names[0] if names else "its holder", origin, pile.rounds)
+    result.growth = _growth(pile, inner)
+    return result
+
+
+def _growth(pile: HeldGraphs, inner: list[Node]) -> list[tuple[int, int]]:
+    gained = Counter(node.step for node in inner if node.step is not None)
+    if len(gained) < pile.rounds // 2:  # no backward calls to count steps by
+        ordered = sorted(inner, key=lambda node: node.sequence)
+        marker = Counter(node.stack for node in inner).most_common(1)[0][0]
+        marks = [i + 1 for i, node in enumerate(ordered) if node.stack == marker]
+        points = list(enumerate(marks[:: max(len(marks) // pile.rounds, 1)], 1))
+    else:
+        steps = sorted(gained)
+        points = list(zip(steps, accumulate(gained[step] for step in steps), strict=True))
+    return points[::-1][:: len(points) // _MOST_POINTS + 1][::-1]
+
+
+def held(pile: HeldGraphs, history: History, last_call: Call | None) -> Finding:
+    """For a pile that a variable holds."""
+    newest, whole = pile.newest, pile.holders[0].collection() if pile.is_collection else None
+    holder = whole or pile.holders[0]
+    layout = pile.holders[0].parts[holder.depth :]
+    links = [] if pile.is_collection else pile.links
+    users = [user for link in links[1:2] for user in pile.graph.consumers_of(link)]
+    used = max(users, key=lambda node: node.sequence).stack if users else ()
+    variable = Holder(holder.root, holder.parts[: holder.depth] + detach.as_containers(layout), holder.frame)
+    value = Value("", holder.identifier, newest.stack, used, [variable])
+    origin, edits = _store(pile, value, history.stores.get(whole.variable) if whole else None)
+    value.name = naming.as_written(holder, [(origin,)] if origin else [])
+    names = list(dict.fromkeys([value.name, holder.variable]))
+
+    if links and pile.is_in_loss and last_call:
+        dropped = calls.drop_retain(calls.call_at(last_call.stack))
+        ways = detach.between_steps([value], last_call.stack)
+        patches = text.patches(*([[*way, dropped] for way in ways] if dropped else []), *ways)
+        summary = f"Detach `{value.name}` between steps" + (", and remove retain_graph=True." if dropped else ".")
+        fix = Fix("detach", summary, "Gradients then stop at the start of each step.", patches)
+    else:
+        ways = [edits]
+        in_a_loss = any(node.ran_in for node in pile.graph.nodes if node.stack == newest.stack and not node.leaf)
+        patches = text.patches(*ways, *([] if in_a_loss else [detach.where_made(value)]))
+        fix = Fix("detach", f"Store the values in `{value.name}` without their graph.", "No gradient changes.", patches)
+    result = _finding(
+        pile, f"`{value.name}` keeps the graph of every {'round' if pile.unused else 'step'}", names, origin, fix
+    )
+    if pile.unused:
+        result.fixes.append(Fix("release", "Compute them under torch.no_grad().", "No graph is then built at all."))
+        result.avoid = "model.eval() alone: it changes dropout and batch norm, and does not switch autograd off."
+    else:
+        result.avoid = "clone(), cpu() or empty_cache(): a copy has the same graph."
+    return result
+
+
+def _store(pile: HeldGraphs, value: Value, seen: Site | None) -> tuple[Site | None, detach.Edits]:
+    """The line that was seen to store the tensors, or else the one that made them; and the edits that detach them."""
+    stores = detach.stores_of(value)
+    if seen is None:
+        making = {syntax.statement(node) for node in syntax.nodes_at(value.made)}
+        origin = next((syntax.site_of(store) for store in stores if store in making), pile.newest.site)
+        return origin, [edit for store in stores for edit in detach.in_store(store, value)]
+    if (store := fills.store_at(seen)) is None:
+        return seen, []
+    wholes = [(holder, holder.collection()) for holder in pile.holders]
+    layouts = [detach.as_containers(holder.parts[len(whole.parts) :]) for holder, whole in wholes if whole]
+    edits = fills.detach_items(store, layouts)
+    if store in stores and (isinstance(syntax.stored_value(store), ast.Call) and layouts[0]):
+        edits = detach.in_store(store, value)  # it knows how to reach into a record that is built on the spot
+    return syntax.site_of(store), edits
+
+
+def in_gradients(pile: HeldGraphs, history: History, call: Call) -> Finding:
+    zeroings = [write.stack[0] for write in history.traced(Write) if write.op == "zero_" and write.stack]
+    clearing = release.gradient_clearing(zeroings)
+    names = [*(syntax.text(gradient) for _, gradient in clearing), ".grad"]
+    effect = "Each step then starts from no gradient and no history; the values are the same."
+    fix = Fix("release", "Set .grad to None after each step.", effect, release.gradients(clearing))
+    message = f"`{names[0]}` keeps the graph of every backward(create_graph=True)"
+    result = _finding(pile, message, list(dict.fromkeys(names)), innermost(call.stack), fix)
+    result.avoid = "zero_() on .grad or its .data: the values go, and the history stays."
+    return result
+
+
+def in_context(pile: HeldGraphs) -> Finding:
+    """For a custom Function that stores its own outputs on ctx."""
+    function, attributes = pile.function, pile.on_context
+    forward = release.forward_at(function) if function else None
+    store = forward and release.context_store(forward, attributes)
+    names = [f"{release.context_name(forward)}.{name}" for name in attributes]
+    patches = release.save_for_backward(forward, attributes) if forward else []
+    fix = Fix("release", "Save outputs with ctx.save_for_backward().", "No gradient changes.", patches)
+    message = f"`{names[0]}` is an output of its own Function, a cycle that keeps each graph past its step"
+    result = _finding(pile, message, names, syntax.site_of(store) if store else pile.newest.site, fix)
+    result.evidence = "inferred" if store else None
+    return result
+
+
+def unheld(pile: HeldGraphs) -> Finding:
+    names = naming.assigned_names(pile.newest.stack)
+    if pile.has_hook:
+        summary = "Keep the hook from referring to its own tensor, or remove it with the handle that it returned."
+        fix = Fix("release", summary, "No gradient changes.")
+    else:
+        fix = Fix("detach", "Detach it wherever it is handed on to be stored.", "No gradient changes.")
+    result = _finding(pile, f"{quoted(names)} of every step stays alive, with its graph", names, pile.newest.site, fix)
+    result.notes.append("No variable of yours leads to it: a library, a hook or a cycle of references holds it.")
+    return result

@@ -1,0 +1,103 @@
+"""What a kind of finding implements, and what it may ask. docs/plug-ins.md has an example."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+from gradsan.model.events import Call
+from gradsan.model.finding import Finding
+from gradsan.model.held import Keeper
+from gradsan.model.history import History
+from gradsan.model.leaves import LeafState, Place, StaleNodes
+from gradsan.model.scene import Scene
+
+Ending = Literal["finished", "block", "cut short"]
+"""The program ran to its end; a `with` block did, and the program goes on; or it crashed or was stopped."""
+
+
+@dataclass
+class Provisional:
+    """True of the run so far. It is printed when the run ends, unless it is retracted or made certain before."""
+
+    finding: Finding
+    likely: bool = False
+    """Whether it counts at once where that can be undone: in `watch().findings`, and for `gradsan fix`."""
+
+
+@dataclass
+class Retraction:
+    finding: Finding
+
+
+Verdict = Finding | Provisional | Retraction
+
+
+class Context(Protocol):
+    """A detector's view of the program, all in plain data. It is valid only during the hook that got it."""
+
+    history: History
+    ending: Ending | None
+    """Set in `on_end`."""
+
+    def scene(self, *, named: bool = True) -> Scene:
+        """The graph of the backward call under way. Naming its nodes costs a search of the heap."""
+
+    def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
+        """Those that the call fills and those that optimizers hold. `wait` waits for a GPU's answers."""
+
+    def places(self, leaves: set[int]) -> dict[int, Place] | None:
+        """Where the program keeps these leaves; None if the search of the heap gave up."""
+
+    def stale_nodes(self) -> list[StaleNodes]:
+        """For `on_backward` of a walked call. Leaves are compared from the first time that this is asked."""
+
+    def live_steps(self, more_than: int = 0) -> int:
+        """How many steps have nodes that are still alive. It may give 0, at no cost, for `more_than` or fewer."""
+
+    def keepers(self, *, thorough: bool) -> list[Keeper]:
+        """The variables that hold graphs."""
+
+    def unnamed_keepers(self) -> list[Keeper]:
+        """The living tensors with graphs, whoever holds them, by the line that made them."""
+
+    def in_eval_mode(self) -> bool:
+        """Whether nearly all of the modules at hand are."""
+
+    def findings(self) -> list[Finding]:
+        """Those of all kinds so far."""
+
+    def walk_in(self, step: int) -> None:
+        """Asks that the calls of this step be walked."""
+
+    def follow(self, leaves: frozenset[int]) -> None:
+        """Asks that the next step be traced, with a Use event for each op that these leaves go into."""
+
+
+class Detector:
+    """Finds one kind. The docstring of its module is the kind's manual page."""
+
+    kind: ClassVar[str]
+    needs: ClassVar[tuple[type, ...]] = ()
+    """The types of event and failure that it wants. Only what some detector needs is recorded."""
+    flag: ClassVar[str | None] = None
+    """The option without which it is not started."""
+    every_call: ClassVar[bool] = False
+    """Whether `on_backward` must also see the calls of a loop that is known to repeat, which slows the program."""
+
+    def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
+        """Before a call runs. Its nodes still bear the marks of earlier calls."""
+        return ()
+
+    def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
+        """After a call whose graph was walked has succeeded."""
+        return ()
+
+    def on_event(self, event: Any, seen: Context) -> Iterable[Verdict]:
+        return ()
+
+    def on_error(self, failure: Any, seen: Context) -> Iterable[Verdict]:
+        """After a call has raised. A finding from here is the diagnosis of that error."""
+        return ()
+
+    def on_end(self, seen: Context) -> Iterable[Verdict]:
+        return ()

@@ -1,0 +1,93 @@
+"""The words for each way in which a parameter goes untrained."""
+
+from gradsan.kinds.common import cuts
+from gradsan.kinds.untrained_parameter.census import Census, Group
+from gradsan.model.events import Cut, ParameterMade
+from gradsan.model.finding import Event, Finding, Fix
+from gradsan.model.site import Stack, innermost
+from gradsan.model.words import count, quoted
+from gradsan.source import naming
+from gradsan.source.excerpts import event
+
+_REACHES = "Gradient then reaches it, and the optimizer updates it."
+
+
+def _finding(
+    message: str, names: list[str], events: list[Event], fix: Fix, census: Census, optimizer: Stack
+) -> Finding:
+    result = Finding(
+        "untrained-parameter", message, "warning", list(dict.fromkeys(names)), events[-1].site, fixes=[fix]
+    )
+    result.events = events + [event("optimizer", innermost(optimizer))] * bool(optimizer)
+    trained, total = census.size(census.trained), census.total
+    result.why = f"Only {trained:,} of {count(total, 'parameter value')} are being trained."
+    result.figures = {"trained": trained, "total": total}
+    return result
+
+
+def _names(group: Group, used: Stack) -> list[str]:
+    written = naming.as_written(group.holder, [used, group.made])
+    items = group.holder.inside  # one layer of a ModuleList or ModuleDict, whose other layers train
+    own = written + "".join(map(str, items)) if items and items[0].container == "module" else written
+    return [own, written, group.holder.variable, str(group.place.holder)]
+
+
+def _only_optimizer(census: Census) -> Stack:
+    return census.optimizer(census.history.stepping) if len(census.history.stepping) == 1 else ()
+
+
+def remade(made: ParameterMade, census: Census) -> Finding:
+    names = naming.assigned_names(made.stack, loosely=True)
+    effect = "The same weights then serve every step, and the optimizer updates them."
+    fix = Fix("register", "Make it once, in __init__, as an attribute of the module.", effect)
+    message = f"{quoted(names, 'a layer or parameter')} is made anew in every step, so it never learns"
+    return _finding(
+        message, names, [event("made", innermost(made.stack), point=True)], fix, census, _only_optimizer(census)
+    )
+
+
+def idle(group: Group, census: Census, used: Stack) -> Finding:
+    names, leaf, optimizer = _names(group, used), group.leaves[0], _only_optimizer(census)
+    if leaf.optimizers:
+        problem, summary = "its optimizer never steps", "Call step() on its optimizer too."
+        optimizer = census.optimizer(leaf.optimizers)
+    elif group.place.is_copy:
+        problem = "it is a copy of a parameter, which parameters() does not find"
+        summary = "Cast or move the values first, and wrap them in nn.Parameter last."
+    elif group.is_hidden:
+        wrapper = "an nn.ModuleList, nn.ModuleDict or nn.ParameterList" if leaf.is_parameter else "an nn.Parameter"
+        problem, summary = "parameters() does not find it", f"Make `{names[0]}` {wrapper}."
+    elif census.has_orphans:
+        problem = "the optimizer holds other tensors, which the loss does not use"
+        summary = f"Build the optimizer from `{names[0]}` as it is now, after any layer has been replaced."
+        optimizer = census.optimizer({number for key in census.unreached for number in census.leaves[key].optimizers})
+    elif census.doubled:
+        problem, summary = "two optimizers hold the same other parameters", f"Build one of them from `{names[0]}`."
+        optimizer = census.optimizer(census.doubled)
+    else:
+        problem, summary = "no optimizer holds it", f"Give `{names[0]}` to the optimizer."
+    fix = Fix("register", summary, "The gradient that it already gets then updates it.")
+    where = event("made" if group.made else "used", innermost(group.made or used), point=True)
+    result = _finding(
+        f"`{names[0]}` gets gradients and never changes: {problem}", names, [where], fix, census, optimizer
+    )
+    result.notes.append("If it is meant to stay fixed, call requires_grad_(False) on it, which also saves time.")
+    return result
+
+
+def _unreached(group: Group, census: Census, used: Stack, problem: str, events: list[Event], remedy: str) -> Finding:
+    names, optimizer = _names(group, used), census.optimizer(group.leaves[0].optimizers)
+    message = f"`{names[0]}` is in the optimizer and never gets a gradient: {problem}"
+    return _finding(message, names, events, Fix("reconnect", remedy, _REACHES), census, optimizer)
+
+
+def cut_off(group: Group, census: Census, cut: Cut) -> Finding:
+    return _unreached(group, census, cut.stack, cuts.sentence(cut), cuts.events(cut), cuts.remedy(cut))
+
+
+def dropped(group: Group, census: Census, used: Stack) -> Finding:
+    events, remedy = (
+        [event("dropped", innermost(used), point=True)],
+        "Pass its result on to the rest of the forward pass.",
+    )
+    return _unreached(group, census, used, "its result goes into no loss", events, remedy)

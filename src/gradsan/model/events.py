@@ -1,0 +1,166 @@
+"""What a program was seen to do. A leaf, a tensor that requires grad and that no op made, is known by its id."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gradsan.model.site import Site, Stack
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of backward() or grad()."""
+
+    index: int
+    step: int
+    stack: Stack
+    accumulates: bool = True
+    retains: bool = False
+    creates: bool = False
+    library: str | None = None
+    """The module that made the call on the user's behalf."""
+    nested: bool = False
+    """Made from inside another backward pass, as a reentrant checkpoint does."""
+    thread: int = 0
+    cell: int | None = None
+    sequences: range = range(0)
+    """The sequence numbers of the nodes that the pass itself made."""
+    worker_sequence: int | None = None
+    """Where they start instead, if a device's thread made them: it counts on its own."""
+    top_sequence: int = 0
+    traced: bool = False
+    """Whether all that led up to it, since the call before, was traced."""
+    leaves: frozenset[int] | None = None
+    """The leaves whose .grad it fills. This and the following are known only if its graph was walked."""
+    depends: frozenset[int] | None = None
+    """All leaves of its graph, whether it fills their .grad or not."""
+    inputs: frozenset[int] = frozenset()
+    cuts: frozenset["Cut"] = frozenset()
+    """Those whose results went into its graph as constants."""
+    reruns: frozenset[Stack] = frozenset()
+    """The earlier calls that ran, or may have run, some of its nodes."""
+
+    @property
+    def api(self) -> str:
+        return "backward()" if self.accumulates else "grad()"
+
+    @property
+    def was_walked(self) -> bool:
+        return self.leaves is not None
+
+
+class Update(NamedTuple):
+    """One step of an optimizer, taken after `before` calls had begun."""
+
+    optimizer: int
+    before: int
+    step: int
+    site: Site | None
+    sequence: int = 0
+    """Nodes with a lower sequence number were made before it."""
+
+
+@dataclass(slots=True)
+class OptimizerBuilt:
+    stack: Stack
+    step: int = 0
+    """When it got its latest group of parameters."""
+    parameters_made: int = 0
+    """How many nn.Parameters the program had made by then."""
+
+
+@dataclass(slots=True)
+class ParameterMade:
+    identity: int
+    stack: Stack
+    number: int
+    """How many were made before it."""
+    step: int = 0
+    is_copy: bool = False
+    """Its values were copied or loaded from elsewhere."""
+
+
+@dataclass(slots=True, eq=False)
+class Traced:
+    """Something that leaves no node, and so is seen only in the steps that are traced."""
+
+    stack: Stack
+    before: int = field(default=0, kw_only=True)
+    """How many backward calls had begun."""
+    sequence: int = field(default=0, kw_only=True)
+    """Nodes with a lower sequence number were made before it."""
+
+
+@dataclass(slots=True, eq=False)
+class GradModeOff(Traced):
+    library: str | None = None
+    """The module that switched it off, unless the user's code did."""
+
+
+Reason = Literal["detach", "number", "rebuild", "discrete", "no-grad", "inference", "frozen", "gradient"]
+
+
+@dataclass(slots=True, eq=False)
+class Cut(Traced):
+    """A value was computed from leaves, and has no graph that leads to them."""
+
+    reason: Reason
+    op: str = ""
+    leaves: frozenset[int] = frozenset()
+    switch: GradModeOff | None = None
+    call: Call | None = None
+    """For a gradient, the call that took it."""
+    escaped: bool = False
+    """The value went on into Python numbers or NumPy, where the trace cannot follow it."""
+
+
+@dataclass(slots=True, eq=False)
+class Write(Traced):
+    """An op wrote into a tensor."""
+
+    op: str
+    storage: int
+    grad_mode: bool = True
+    through_data: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class RequiresGrad(Traced):
+    """A tensor became a leaf, or was frozen."""
+
+    identity: int
+    enabled: bool = True
+    cuts: tuple[Cut, ...] = ()
+    """Those that its values come from."""
+
+
+@dataclass(slots=True, eq=False)
+class ZeroGrad(Traced):
+    leaves: frozenset[int]
+
+
+@dataclass(slots=True, eq=False)
+class Use(Traced):
+    """An op with a graph took leaves that a detector follows, or something computed from them."""
+
+    leaves: frozenset[int]
+
+
+@dataclass(slots=True)
+class NonFinite:
+    """A gradient that is not finite reached a leaf in the call under way."""
+
+    call: Call
+    node: int
+    """The index, in that call's graph, of the node that made it."""
+    value: str
+    operands: list[str]
+    """The saved values at the first bad element."""
+    in_forward: bool = False
+
+
+class LongForward:
+    """Many nodes have been made since the last backward call."""
+
+
+class CellEnd:
+    """A cell of a notebook has run to its end."""

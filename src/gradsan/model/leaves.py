@@ -1,0 +1,57 @@
+"""What the live process tells of leaves: whether they train, and where the program keeps them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gradsan.model.events import Call
+from gradsan.model.graph import Graph
+from gradsan.model.holder import Holder
+from gradsan.model.site import Site
+
+
+@dataclass(slots=True)
+class LeafState:
+    identity: int
+    size: int = 1
+    is_parameter: bool = True
+    optimizers: frozenset[int] = frozenset()
+    first_step: int | None = None
+    """When a walked call first reached it."""
+    changed: bool | None = False
+    """Since then, or else since an optimizer got it. None if it is unknown, as until a GPU has answered."""
+    has_gradient: bool | None = True
+    """Whether some element of its .grad is not zero."""
+    requires_grad: bool = True
+
+
+class Owner(NamedTuple):
+    """One of the objects on the way from a variable to a leaf."""
+
+    identity: int
+    kind: Literal["module", "container", "tensor", "object"]
+    in_eval_mode: bool = False
+
+
+class Place(NamedTuple):
+    holder: Holder
+    owners: tuple[Owner, ...]
+    """The variable's value first, the tensor last."""
+    is_copy: bool = False
+    """What is kept there is the result of an op on the leaf, such as .to(device)."""
+
+
+class StaleNodes(NamedTuple):
+    """Nodes that run again, above leaves whose values have changed since they last ran."""
+
+    earlier: Call
+    nodes: list[int]
+    leaves: list[int]
+    """Both are indices into the graph of the call under way."""
+
+
+class NonLeafGradRead(NamedTuple):
+    """The program read .grad of a tensor that is no leaf."""
+
+    site: Site
+    graph: Graph | None
+    """It has the tensor's node as its root; None if the tensor could not be found."""

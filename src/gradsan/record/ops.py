@@ -1,0 +1,216 @@
+"""Turns each traced call of a torch function into the events that its graph will not show."""
+
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradsan._torch import nodes
+from gradsan.model.events import Call, Cut, GradModeOff, Reason, RequiresGrad, Traced, Use, Write, ZeroGrad
+from gradsan.model.history import History
+from gradsan.model.site import Stack
+from gradsan.record import stacks
+from gradsan.record.provenance import UNKNOWN, Provenance, Sources, leaves_under, merged
+from gradsan.record.records import CUTS
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+"""Reading a subclass would run its code."""
+_MOST_ITEMS = 64
+_FOLLOWED = "gradsan.followed"
+_TAKES_FORM_ONLY = frozenset(
+    {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
+    | {"new_zeros", "new_ones", "new_empty", "new_full", "new"}
+)
+_TAKES_FORM_OF_OTHERS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_REPLACES_VALUES = frozenset({"copy_", "zero_", "fill_", "normal_", "uniform_"})
+_BUILDS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new", "scalar_tensor", "full"})
+_ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__"})
+_DETACHES = frozenset({"detach", "detach_", "data"})
+_SAYS_CONSTANT = _DETACHES | {"sign", "sgn"}
+
+
+def items_in(values: Iterable[Any], depth: int = 2) -> list[Any]:
+    """The values, with the first items of lists and tuples in their place."""
+    found: list[Any] = []
+    for value in values:
+        if depth and (type(value) is list or type(value) is tuple or type(value).__module__ == "torch.return_types"):
+            found += items_in(value[:_MOST_ITEMS], depth - 1)
+        else:
+            found.append(value)
+    return found
+
+
+class Op:
+    """The operands of a call, as they were before it."""
+
+    __slots__ = ("attached", "items", "tensors", "versions")
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self.items = items = items_in(arguments)
+        self.tensors = tensors = [item for item in items if type(item) is PLAIN[0] or type(item) is PLAIN[1]]
+        self.versions = [nodes.version(tensor) for tensor in tensors]
+        self.attached = [tensor for tensor in tensors if tensor.requires_grad]
+
+
+class OpReader:
+    def __init__(self, history: History, emit: Callable[[Traced], None]) -> None:
+        self.history, self._emit = history, emit
+        self.provenance = Provenance()
+        self.followed: frozenset[int] = frozenset()
+        self._switch: GradModeOff | None = None
+        self._cuts: dict[object, Cut] = {}
+        """Those since the last backward call, so that a line in an inner loop makes one."""
+        self._special: dict[str, Callable[[Op, Any, FrameType], None]] = {
+            "grad": self._read_grad,
+            "grad=": self._set_grad,
+            "requires_grad=": self._set_requires_grad,
+            "requires_grad_": self._set_requires_grad,
+            "_set_grad_enabled": self._set_grad_mode,
+        }
+
+    def restart(self) -> None:
+        self._cuts.clear()
+        self.provenance.forget_escapes()
+
+    def forget(self) -> None:
+        self._switch = None
+        self.restart()
+        self.provenance.forget()
+
+    def emit(self, event: Traced) -> None:
+        event.before, event.sequence = self.history.begun, nodes.next_sequence()
+        self.history.trace.append(event)
+        self._emit(event)
+
+    def read(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
+        if special := self._special.get(name):
+            special(op, result, frame)
+            return
+        outputs = [result] if type(result) is PLAIN[0] else [x for x in items_in([result]) if type(x) in PLAIN]
+        for tensor, version in zip(op.tensors, op.versions, strict=True):
+            if nodes.version(tensor) != version:
+                self._note_write(name, tensor, frame)
+                outputs.append(tensor)
+                if not name.startswith("_foreach"):
+                    break  # other operands may be views of it
+        if name in _ESCAPES and op.tensors and frame.f_globals.get("__name__") != "torch._tensor_str":
+            sources = self._sources(name, op, "number", frame)
+            if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
+                self.provenance.escape(result, sources)
+        for output in outputs:
+            if not output.requires_grad:
+                self._note_constant(name, op, output, frame)
+            elif not op.attached:
+                self.emit(RequiresGrad(stacks.caller(frame)[0], id(output), True, self._carried(name, op).cuts))
+            elif len(op.attached) < len(op.items) or self.followed:
+                self._note_operands(name, op, output, frame)
+
+    def _carried(self, name: str, op: Op) -> Sources:
+        """What the operands without a graph come from."""
+        if name in _TAKES_FORM_ONLY:
+            return UNKNOWN
+        provenance, found = self.provenance, []
+        if name in _BUILDS and not op.tensors:
+            return provenance.of_data(op.items)
+        for item in op.items[:1] if name in _TAKES_FORM_OF_OTHERS else op.items[name in _REPLACES_VALUES :]:
+            if type(item) is float:
+                found.append(provenance.of_number(item))
+            elif (type(item) is PLAIN[0] or type(item) is PLAIN[1]) and not item.requires_grad:
+                found.append(provenance.of(item))
+        return merged([sources for sources in found if sources is not UNKNOWN])
+
+    def _note_operands(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
+        cuts = self._carried(name, op).cuts
+        if not (cuts or self.followed) or not torch.is_grad_enabled():
+            return
+        if (node := nodes.settled_grad_fn(output)) is None:
+            return
+        if cuts:
+            node.metadata[CUTS] = (*node.metadata.get(CUTS, ()), *cuts)
+        if self.followed:
+            made = filter(None, map(nodes.settled_grad_fn, op.attached))
+            inherited = [other.metadata.get(_FOLLOWED, ()) for other in made]
+            if leaves := self.followed.intersection(map(id, op.attached)).union(*inherited):
+                node.metadata[_FOLLOWED] = leaves
+                self.emit(Use(stacks.caller(frame)[0], leaves))
+
+    def _note_constant(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
+        is_discrete = not (output.is_floating_point() or output.is_complex())
+        reason: Reason = "detach" if name in _DETACHES else "rebuild" if name in _BUILDS else "discrete"
+        sources = self._sources(name, op, reason, frame)
+        if sources is UNKNOWN and name not in _REPLACES_VALUES:
+            return
+        is_meant = is_discrete or name in _SAYS_CONSTANT or not torch.is_grad_enabled()
+        if is_meant and frame.f_globals.get("__name__") != "torch.autograd.functional":  # jacobian() detaches its own
+            sources = Sources(tuple(cut for cut in sources.cuts if cut.reason != "gradient"), sources.guessed)
+        self.provenance.assign(output, sources)
+
+    def _sources(self, name: str, op: Op, reason: Reason, frame: FrameType) -> Sources:
+        carried, attached = self._carried(name, op), op.attached
+        if name in _TAKES_FORM_OF_OTHERS:
+            attached = [tensor for tensor in attached if tensor is op.items[0]]
+        if not attached or name in _TAKES_FORM_ONLY:
+            return carried
+        if reason == "discrete" and (torch.is_inference_mode_enabled() or not torch.is_grad_enabled()):
+            reason = "inference" if torch.is_inference_mode_enabled() else "no-grad"
+            switch = self._switch if reason == "no-grad" else None
+            for cut in carried.cuts:  # all that one region computes is one cut
+                if cut.reason == reason and cut.switch is switch and cut.before == self.history.begun:
+                    cut.leaves |= leaves_under(attached)
+                    return carried
+        own = Sources((self.cut(reason, name, leaves_under(attached), frame),))
+        return merged([own, carried] if attached[0] is op.tensors[0] else [carried, own])
+
+    def cut(self, reason: Reason, op: str, leaves: frozenset[int], frame: FrameType) -> Cut:
+        stack = stacks.caller(frame)[0]
+        if (cut := self._cuts.get(key := (reason, stack))) is None:
+            cut = self._cuts[key] = Cut(stack, reason, op, leaves, self._switch if reason == "no-grad" else None)
+            self.emit(cut)
+        elif not leaves <= cut.leaves:
+            cut.leaves |= leaves
+        return cut
+
+    def note_gradients(self, call: Call, gradients: Iterable[Any], stack: Stack) -> None:
+        """`stack` is where the program got them."""
+        if (cut := self._cuts.get(key := (call, stack))) is None:
+            cut = self._cuts[key] = Cut(stack, "gradient", call.api, call.depends or frozenset(), call=call)
+            self.emit(cut)
+        for gradient in gradients:
+            if type(gradient) is PLAIN[0] and not gradient.requires_grad:
+                self.provenance.assign(gradient, Sources((cut,)))
+
+    def _note_write(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
+        if frame.f_code.co_name == "_load_from_state_dict" and (made := self.history.parameters.get(id(tensor))):
+            made.is_copy = True
+        through_data = not tensor.requires_grad and [cut.op for cut in self.provenance.of(tensor).cuts[:1]] == ["data"]
+        self.emit(
+            Write(stacks.caller(frame)[0], name, nodes.storage_of(tensor)[0], torch.is_grad_enabled(), through_data)
+        )
+
+    def _read_grad(self, op: Op, gradient: Any, frame: FrameType) -> None:
+        if gradient is None or not op.tensors or frame.f_globals.get("__name__", "").startswith("torch."):
+            return
+        self.history.grad_reads.add(id(op.tensors[0]))
+        if call := next((call for call in reversed(self.history.calls) if call.accumulates), None):
+            self.note_gradients(call, [gradient], stacks.caller(frame)[0])
+
+    def _set_grad(self, op: Op, result: None, frame: FrameType) -> None:
+        if op.tensors and op.items[1] is None:
+            self.emit(ZeroGrad(stacks.caller(frame)[0], frozenset({id(op.tensors[0])})))
+
+    def _set_requires_grad(self, op: Op, result: Any, frame: FrameType) -> None:
+        if not op.tensors or (tensor := op.tensors[0]).requires_grad == bool(op.attached):
+            return
+        cuts = self.provenance.of(tensor).cuts if tensor.requires_grad else ()
+        self.emit(RequiresGrad(stacks.caller(frame)[0], id(tensor), tensor.requires_grad, cuts))
+        if not tensor.requires_grad:
+            cut = self.cut("frozen", "requires_grad", frozenset({id(tensor)}), frame)
+            self.provenance.assign(tensor, Sources((cut,)))
+
+    def _set_grad_mode(self, op: Op, result: None, frame: FrameType) -> None:
+        if op.items[0]:
+            self._switch = None
+        elif self._switch is None:
+            self._switch = GradModeOff(*stacks.caller(frame))
+            self.emit(self._switch)

@@ -1,0 +1,136 @@
+"""Decides how closely each part of a run is watched. Nothing else does.
+
+The first steps get everything. After them a call's graph is walked when its line has run 6, 12, 24, ... times, and
+after anything new. Every other one of those walks is traced too. The calls between are only logged.
+"""
+
+from collections import Counter
+
+from gradsan.model.events import Call
+from gradsan.model.site import Stack
+
+FIRST_RUNS = 3
+TRACE_ALLOWANCE = 4000
+"""Tracing goes on past the first steps until it has seen this many ops, so that a small program is traced whole."""
+MOST_TRACED_OPS = 100_000
+"""Between two backward calls."""
+BATCH = 36
+"""With _MANY_SPANS, no more than the steps that make a leak, so that none is found later for being logged."""
+SETTLED_RUNS = 26
+_OPS_PER_CALL = 10
+_NAMING_STEPS = 6
+_MANY_SPANS = 12
+_RECORD_EVERY = 31
+_LONGEST_EXACT_FORWARD = 20_000
+_MOST_STACKS = 10_000
+
+
+class Sampler:
+    def __init__(self, *, every_step: bool = False) -> None:
+        self.every_step = every_step
+        """Whether all steps are traced and walked."""
+        self.may_batch = not every_step
+        self.runs: Counter[Stack] = Counter()
+        self.threads: set[int] = set()
+        self.has_workers = False
+        """Whether a device's thread has made nodes."""
+
+        # The recorders read these on their hot paths.
+        self.whole_stacks = True
+        """Whether a node is told apart by its callers too."""
+        self.skips_libraries = False
+        """Whether a call into a library may go unrecorded after its first node."""
+        self.batch = 0
+        """How many more backward calls may be only logged."""
+        self.ops_left = MOST_TRACED_OPS
+
+        self._allowance = TRACE_ALLOWANCE
+        self._is_novel = self._may_skip = False
+        self._walk_until = self._trace_until = self._step = 0
+        self._name_until = _NAMING_STEPS
+        self._requested: set[int] = set()
+        self._in_step: Counter[Stack] = Counter()
+
+    @property
+    def is_single_threaded(self) -> bool:
+        """Only then may .grad be read: reading it while another thread sets it crashes."""
+        return len(self.threads) <= 1
+
+    def note_novelty(self) -> None:
+        """A line has made a node for the first time, or a call into a library has changed its length."""
+        self.whole_stacks = self._is_novel = True
+        self.batch = 0
+
+    def note_long_forward(self, nodes: int) -> None:
+        self.whole_stacks, self.skips_libraries = nodes < _LONGEST_EXACT_FORWARD, False
+
+    def walk_in(self, step: int) -> None:
+        self._requested.add(step)
+
+    def trace_after(self, step: int) -> None:
+        """The rest of this step and the next are traced and walked."""
+        self._trace_until = max(self._trace_until, step + 1)
+        self._walk_until = max(self._walk_until, step + 1)
+
+    def count(self, call: Call, *, logged: bool = False) -> None:
+        """A call that was only logged is past walking, so the next ones take its turn."""
+        if len(self.runs) > _MOST_STACKS:
+            self.runs.clear()
+        runs = self.runs[call.stack] = self.runs[call.stack] + 1
+        third, rest = divmod(runs, 3)
+        if runs < FIRST_RUNS or (not rest and third > 1 and third & (third - 1) == 0):
+            self._walk_until = max(self._walk_until, call.step + 1 + logged)
+            if runs < FIRST_RUNS or third.bit_length() % 2:
+                self.trace_after(call.step + logged)
+
+    def walks(self, call: Call) -> bool:
+        self.count(call)
+        step = call.step
+        if self._is_novel:
+            self._is_novel, self._name_until = False, step + _NAMING_STEPS
+            self.trace_after(step)
+        if self._requested and min(self._requested) <= step:
+            self._requested = {later for later in self._requested if later > step}
+            self._walk_until = max(self._walk_until, step)
+        if self.every_step or step > self._walk_until:
+            return self.every_step
+        if step != self._step:
+            self._step = step
+            self._in_step.clear()
+        self._in_step[call.stack] += 1
+        return self._in_step[call.stack] <= FIRST_RUNS
+
+    def names_holders(self, call: Call) -> bool:
+        return not call.nested and call.step <= self._name_until
+
+    def plan_ahead(self, call: Call, live_spans: int) -> None:
+        """For what follows a call that was not only logged."""
+        self.whole_stacks = self._is_ahead(call, self._walk_until) or self.every_step
+        self.may_batch &= not call.nested and self.is_single_threaded
+        runs = self.runs[call.stack]
+        settled = runs >= SETTLED_RUNS and call.step > self._walk_until and not call.retains
+        self.batch = min(BATCH, runs // 3) if self.may_batch and settled and live_spans < _MANY_SPANS else 0
+        if self._requested:
+            self.batch = max(min(self.batch, min(self._requested) - call.step - 1), 0)
+        # A leak is counted by its recorded nodes, so all are recorded if there may be one.
+        few = live_spans < min(_MANY_SPANS, call.index)
+        self._may_skip = few and self.is_single_threaded and not (call.nested or self.has_workers)
+
+    def prepare_trace(self) -> None:
+        self.ops_left, self.batch, self.skips_libraries = MOST_TRACED_OPS, 0, False
+
+    def traces_after(self, call: Call) -> bool:
+        self._allowance -= (MOST_TRACED_OPS - self.ops_left) * (call.index > 0) + _OPS_PER_CALL
+        self.ops_left = MOST_TRACED_OPS
+        again = self._in_step[call.stack] > FIRST_RUNS and call.step == self._step  # an inner loop of grad() calls
+        traces = self.every_step or self._allowance > 0 or (self._is_ahead(call, self._trace_until) and not again)
+        if traces:
+            self.batch, self._may_skip = 0, False
+        return traces
+
+    def forward_begins(self, calls: int) -> None:
+        self.skips_libraries = self._may_skip and calls % _RECORD_EVERY > 0
+
+    def _is_ahead(self, call: Call, until: int) -> bool:
+        """Whether more of the steps up to `until` may follow the call."""
+        return call.step < until or (call.step == until and len(self.runs) > 1)

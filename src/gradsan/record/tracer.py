@@ -1,0 +1,107 @@
+"""Switches the trace on for the steps that the sampler picks. A fault of its own ends the trace, and nothing else."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradsan._torch import calls, functions, nodes
+from gradsan.model.events import Call, RequiresGrad, Traced, ZeroGrad
+from gradsan.model.history import History
+from gradsan.record import stacks
+from gradsan.record.ops import PLAIN, Op, OpReader
+from gradsan.record.optimizers import parameters_of
+from gradsan.record.provenance import UNKNOWN, Sources, leaves_under
+from gradsan.record.sampler import Sampler
+
+
+class Tracer:
+    def __init__(
+        self, history: History, sampler: Sampler, emit: Callable[[Traced], None], on_fault: Callable[[], None]
+    ) -> None:
+        self.sampler, self._on_fault = sampler, on_fault
+        self.ops = OpReader(history, emit)
+        self.is_wanted = False
+        self._watch = functions.FunctionWatch(self)
+        self._is_whole = False
+
+    def start(self) -> None:
+        if self.is_wanted and self._watch.start():
+            watch = self._watch
+            calls.observe_plain_steps(watch.suspend, watch.resume, watch.undo)
+            calls.observe_zero_grad(self._zero_grad_begins, watch.resume, watch.undo)
+        self._watch.resume()
+        self._is_whole = self._watch.is_on
+
+    def stop(self) -> None:
+        self._watch.stop()
+        self.ops.forget()
+
+    def begin_anew(self) -> None:
+        """Where training is likely to start: at a new optimizer, or a new cell of a notebook."""
+        try:
+            self.sampler.prepare_trace()
+            if not self._watch.is_on:
+                self.start()
+        except Exception:
+            self._give_up()
+
+    def backward_begins(self, call: Call) -> None:
+        call.traced = self._watch.suspend() and self._watch.is_on and self._is_whole
+
+    def backward_ends(self, call: Call, gradients: Any) -> None:
+        if not self.is_wanted:
+            return
+        if not self.sampler.traces_after(call):
+            return self.stop() if self._is_whole else None
+        self.ops.restart()
+        if gradients and not call.accumulates:
+            with nodes.unobserved():
+                self.ops.note_gradients(call, gradients, call.stack)
+        return self.start()
+
+    def sources_of(self, value: Any) -> Sources:
+        return self.ops.provenance.of(value) if type(value) in PLAIN else UNKNOWN
+
+    def note_parameter(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
+        if self._watch.is_on and type(data) in PLAIN and not functions.is_transformed():
+            cuts = self.sources_of(data).cuts
+            if data.requires_grad:
+                cuts = (self.ops.cut("rebuild", "Parameter", leaves_under([data]), frame),)
+            if cuts:
+                self.ops.emit(RequiresGrad(stacks.caller(frame)[0], id(parameter), True, cuts))
+
+    def before(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Op | None:
+        try:
+            self.sampler.ops_left -= 1
+            if self.sampler.ops_left < 0 and not self.sampler.every_step:
+                self.stop()
+            elif not functions.is_transformed():
+                with nodes.hidden_from_modes():
+                    return Op((*arguments, *options.values()) if options else arguments)
+        except Exception:
+            self._give_up()
+        return None
+
+    def after(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
+        try:
+            with nodes.hidden_from_modes():
+                self.ops.read(name, op, result, frame)
+        except Exception:
+            self._give_up()
+
+    def _zero_grad_begins(self, owner: Optimizer | torch.nn.Module, frame: FrameType) -> None:
+        try:
+            if self._watch.suspend():
+                # Not owner.parameters(), which a subclass may have replaced.
+                cleared = parameters_of(owner) if isinstance(owner, Optimizer) else torch.nn.Module.parameters(owner)
+                self.ops.emit(ZeroGrad(stacks.caller(frame)[0], frozenset(map(id, cleared))))
+        except Exception:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self.is_wanted = False
+        self._on_fault()
+        self._watch.stop()

@@ -1,0 +1,147 @@
+"""gradsan.watch() and gradsan.diagnose()."""
+
+import sys
+import traceback
+from collections.abc import Collection, Iterable
+from types import TracebackType
+
+from torch.optim import Optimizer
+
+from gradsan._torch import calls, nodes
+from gradsan.inspect import holders
+from gradsan.kinds import registry
+from gradsan.model.events import Call
+from gradsan.model.finding import Finding
+from gradsan.record import stacks
+from gradsan.record.backward import Backward
+from gradsan.render import terminal, text
+from gradsan.runtime import current
+from gradsan.runtime.ledger import Ledger
+from gradsan.runtime.session import Session
+
+_DIAGNOSIS = "_gradsan_findings"
+
+
+class Findings(list[Finding]):
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self)) or "no findings"
+
+    __repr__ = __str__
+
+
+class _Inner(Ledger):
+    """Under `gradsan run`, or another watch, that one reports what this one finds."""
+
+    def __init__(self, ignored: Collection[str], outer: Ledger | None) -> None:
+        super().__init__(ignored)
+        self.outer = outer
+
+    def note_error(self, error: BaseException, diagnosis: list[Finding]) -> None:
+        super().note_error(error, diagnosis)
+        for finding in diagnosis:
+            if (note := f"\n{finding}") not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+            vars(error)[_DIAGNOSIS] = diagnosis
+
+    def publish(self, event: str, **fields: object) -> None:
+        finding = fields.get("finding")
+        if event == "notice":
+            terminal.show([text.notice_line(str(fields["text"]))])
+        elif isinstance(finding, Finding) and not fields["provisional"]:
+            self.announce(finding)
+
+    def announce(self, finding: Finding) -> None:
+        if self.outer:
+            self.outer.add(finding)
+        elif not finding.raises:
+            terminal.show([*text.finding_lines(finding), []])
+
+
+class Watch:
+    """What gradsan.watch() gives."""
+
+    def __init__(self, *, nan: bool, ignore: Iterable[str], trace: bool) -> None:
+        self._nan, self._trace = nan, trace
+        self._ignored = registry.checked([ignore] if isinstance(ignore, str) else list(ignore))
+        self._ledger = _Inner(self._ignored, None)
+        self._session: Session | None = None
+
+    @property
+    def findings(self) -> Findings:
+        """Errors first. Those that only the end of the run makes certain appear when the block ends."""
+        return Findings(self._ledger.standing())
+
+    def __enter__(self) -> "Watch":
+        if self._session:
+            raise RuntimeError("this watch is already running; call gradsan.watch() for another")
+        outer = current.session()
+        self._ledger = _Inner(self._ignored, outer.ledger if outer else None)
+        self._session = Session(self._ledger, nan=self._nan, trace=self._trace)
+        stacks.forget()
+        current.push(self._session)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        session, self._session = self._session, None
+        assert session is not None
+        current.pop(session, "block" if error is None or isinstance(error, SystemExit) else "cut short")
+        if error is None:
+            self._ledger.note_progress()
+        for finding in list(self._ledger.provisional.values()):
+            self._ledger.add(finding)
+
+    @property
+    def notices(self) -> list[str]:
+        """What gradsan could not do."""
+        return list(self._ledger.notices)
+
+    def __str__(self) -> str:
+        return str(self.findings)
+
+    __repr__ = __str__
+
+
+def watch(nan: bool = False, ignore: Iterable[str] = (), trace: bool = False) -> Watch:
+    """Watches a `with` block as `gradsan run` watches a program.
+
+    The diagnosis of an error is a note on PyTorch's own exception, warnings go to standard error, and
+    both are in `.findings`. `nan` also looks for the first NaN of a backward pass; `ignore` names kinds;
+    `trace` traces every step, and not only a sample of them.
+    """
+    return Watch(nan=nan, ignore=ignore, trace=trace)
+
+
+def diagnose(error: BaseException) -> Findings:
+    """Explains an error of backward() or grad() that is being handled, or was kept, as far as its traceback tells."""
+    if not isinstance(error, BaseException):
+        raise TypeError(f"diagnose() takes the exception that PyTorch raised, not {type(error).__name__}")
+    cause: BaseException | None = error
+    for _ in range(8):  # libraries wrap errors in their own
+        if isinstance(cause, RuntimeError) and (findings := _diagnose(cause)):
+            return Findings(findings)
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return Findings()
+
+
+def _diagnose(error: RuntimeError) -> list[Finding]:
+    if known := vars(error).get(_DIAGNOSIS):
+        return list(known)
+    entries = []
+    trace = error.__traceback__
+    while trace is not None:
+        entries.append(trace)
+        trace = trace.tb_next
+    request = calls.request_in([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+    if request is None:
+        return []
+    stacks.forget()
+    own = [entry for entry in reversed(entries) if stacks.is_users_frame(entry.tb_frame)]
+    stack = tuple(stacks.site_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in own)
+    frames = [entry.tb_frame for entry in own] + stacks.users_frames(entries[0].tb_frame.f_back or sys._getframe())  # noqa: SLF001
+    call = Call(0, 0, stack, request.accumulates, request.retains, request.creates)
+    backward, session = Backward(call, request, entries[0].tb_frame), Session(_Inner((), Ledger()))
+    backward.frames = frames
+    with nodes.unobserved():
+        for link in holders.search(frames, holders.QUESTION).instances(Optimizer):
+            session.recorder.optimizers.number(link.value)
+    return session.explain(backward, error)

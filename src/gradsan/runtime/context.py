@@ -1,0 +1,129 @@
+"""The answers to a detector's questions. One is made for each hook, since it holds the user's objects."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+
+import torch
+
+from gradsan.inspect import held_graphs, holders, members, places, snapshot
+from gradsan.inspect.leaves import Leaves
+from gradsan.inspect.reruns import Reruns
+from gradsan.inspect.snapshot import Snapshot
+from gradsan.kinds.interface import Ending
+from gradsan.model.finding import Finding
+from gradsan.model.held import Keeper
+from gradsan.model.leaves import LeafState, Place, StaleNodes
+from gradsan.model.scene import Scene
+from gradsan.record import stacks, workers
+from gradsan.record.backward import Backward
+from gradsan.record.recorder import Recorder
+from gradsan.record.stores import StoreFinder
+from gradsan.runtime.ledger import Ledger
+
+
+@dataclass
+class Instruments:
+    """What lasts from one hook to the next."""
+
+    recorder: Recorder
+    ledger: Ledger
+    leaves: Leaves
+    reruns: Reruns
+    stores: StoreFinder
+
+
+class LiveContext:
+    """See gradsan.kinds.Context."""
+
+    def __init__(self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None) -> None:
+        self._instruments, self._backward, self._frame = instruments, backward, frame
+        self._sampler, self.history = instruments.recorder.sampler, instruments.recorder.history
+        self.ending: Ending | None = None
+        self._is_named = False
+
+    @cached_property
+    def frames(self) -> list[FrameType]:
+        return self._backward.frames if self._backward else stacks.users_frames(self._frame)
+
+    @cached_property
+    def heap(self) -> holders.Heap:
+        return holders.search(self.frames, holders.FULL, libraries=True)
+
+    @cached_property
+    def _near_heap(self) -> holders.Heap:
+        return holders.search(self.frames, holders.TICK)
+
+    @property
+    def backward(self) -> Backward:
+        if self._backward is None:
+            raise RuntimeError("no backward call is under way in this hook")
+        return self._backward
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return snapshot.take(self.backward.request.outputs)
+
+    @cached_property
+    def _scene(self) -> Scene:
+        inputs = self.snapshot.find(self.backward.request.inputs) if self.backward.request.inputs else None
+        return Scene(self.snapshot.graph, self.backward.call, self.history, inputs, self._complete(self.snapshot))
+
+    def _complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
+        """Adds what only the recorder knows to a snapshot, and gives the optimizers of each parameter."""
+        owners = self._instruments.recorder.optimizers.owners()
+        for node in taken.graph.nodes:
+            if node.leaf:
+                node.leaf = self._instruments.leaves.describe(taken.variable(node), owners, wait=wait)
+        workers.attribute(taken.graph, self.history)
+        return owners
+
+    def scene(self, *, named: bool = True) -> Scene:
+        scene = self._scene
+        if named and not self._is_named:
+            self._is_named = True
+            self._complete(self.snapshot, wait=True)
+            self.snapshot.name_from(self.heap)
+            scene.search_gave_up, scene.attached = self.heap.gave_up, snapshot.attached_identifiers(self.heap)
+        return scene
+
+    def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
+        filled = self._backward and self._backward.call.leaves
+        reached = [leaf for leaf in self.backward.leaves() if id(leaf) in filled] if filled else []
+        return self._instruments.leaves.states(reached, wait=wait, may_read_grad=self._sampler.is_single_threaded)
+
+    def places(self, leaves: set[int]) -> dict[int, Place] | None:
+        found = places.places(self.heap, leaves)
+        return None if self.heap.gave_up and not found else found
+
+    def stale_nodes(self) -> list[StaleNodes]:
+        return self._instruments.reruns.stale(self.backward)
+
+    def live_steps(self, more_than: int = 0) -> int:
+        spans = self._instruments.recorder.nodes.live_spans
+        return len({span.step for one in list(spans) if (span := one())}) if len(spans) > more_than else 0
+
+    def keepers(self, *, thorough: bool) -> list[Keeper]:
+        heap = self.heap if thorough else self._near_heap
+        has_gradients = self._sampler.is_single_threaded and any(
+            c.creates and c.accumulates for c in self.history.calls
+        )
+        return held_graphs.by_variable(heap, self._instruments.stores, self._complete, gradients=has_gradients)
+
+    def unnamed_keepers(self) -> list[Keeper]:
+        return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
+
+    def in_eval_mode(self) -> bool:
+        modes = [members.attributes(link.value).get("training") for link in self._near_heap.instances(torch.nn.Module)]
+        return modes.count(False) > modes.count(True) * 4
+
+    def findings(self) -> list[Finding]:
+        return self._instruments.ledger.findings()
+
+    def walk_in(self, step: int) -> None:
+        self._sampler.walk_in(step)
+
+    def follow(self, leaves: frozenset[int]) -> None:
+        self._instruments.recorder.tracer.ops.followed = leaves
+        if leaves:
+            self._sampler.trace_after(self.history.step)

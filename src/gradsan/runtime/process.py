@@ -1,0 +1,78 @@
+"""Watching a process that `gradsan run` started, or that one of those did."""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import util
+from typing import Any
+
+import torch
+
+from gradsan.model.codec import decode, encode
+from gradsan.model.finding import Finding
+from gradsan.model.trial import Orders
+from gradsan.runtime import current
+from gradsan.runtime.ledger import Ledger
+from gradsan.runtime.session import Session
+from gradsan.runtime.trial import Trial
+
+
+class Spool(Ledger):
+    """Appends each event to this process's file at once, because workers end without running any handler."""
+
+    def __init__(self, folder: str, ignored: list[str]) -> None:
+        super().__init__(ignored)
+        self.folder = folder
+        self.pid = os.getpid()
+
+    def publish(self, event: str, **fields: object) -> None:
+        finding = fields.get("finding")
+        if isinstance(finding, Finding):
+            finding.ranks = _ranks()
+            fields["finding"] = encode(finding)
+        if os.getpid() != self.pid and event == "progress" and not fields["calls"]:
+            return
+        line = "\n" + json.dumps({"event": event, **fields}) + "\n"  # the first newline ends a line cut short
+        try:
+            with open(os.path.join(self.folder, f"{os.getpid()}.jsonl"), "a", encoding="ascii") as file:
+                file.write(line)
+        except OSError:
+            if isinstance(finding, Finding) and not fields["provisional"]:
+                with suppress(OSError, ValueError):
+                    print(f"{finding}\n", file=sys.stderr, flush=True)
+
+
+def _ranks() -> list[int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return [torch.distributed.get_rank()]
+    return [int(os.environ["RANK"])] if os.environ.get("RANK", "").isdigit() else []
+
+
+def start(settings: dict[str, Any]) -> Callable[[], None]:
+    """Gives what concludes the watch, which is also called when the process ends."""
+    spool = Spool(settings["spool"], settings["ignore"])
+    trial = Trial(decode(Orders, settings["trial"]), spool) if "trial" in settings else None
+    session = Session(spool, nan=settings["nan"], trace=settings["trace"], also=[trial] if trial else [])
+    if trial:
+        trial.session = session
+    spool.publish("started", torch=str(torch.__version__), python=sys.version.split()[0])
+    current.push(session)
+
+    def conclude() -> None:
+        session.conclude("cut short" if hasattr(sys, "last_value") else "finished")
+
+    def in_child() -> None:
+        session.calls_before_fork, spool.raised = session.history.begun, []
+        spool.provisional.clear()
+
+    def finish_with_worker(_: object) -> None:
+        util.Finalize(None, conclude, exitpriority=0)
+
+    atexit.register(conclude)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+    util.register_after_fork(session, finish_with_worker)
+    return conclude

@@ -1,1 +1,0 @@
-"""Watching a running program: recording, gathering evidence, and handing it to the rules."""
