@@ -12,8 +12,8 @@ from torch import nn
 import gradsan
 import support
 from gradsan._torch import nodes, origins
-from gradsan.record.records import record_of
 from gradsan.record.library_calls import LibraryCalls
+from gradsan.record.records import record_of
 from support import here
 
 pytestmark = pytest.mark.usefixtures("each_way")

@@ -77,7 +77,9 @@ GAN = """
     ids=str,
 )
 def test_a_generator_that_never_trains_gets_the_right_blame(mistake, words, marker, watched, line):
-    (finding,) = watched(GAN.format(**{"trained": "maker", "scored": "made", "stepped": "for_maker"} | mistake)).findings
+    (finding,) = watched(
+        GAN.format(**{"trained": "maker", "scored": "made", "stepped": "for_maker"} | mistake)
+    ).findings
     assert (finding.names[0], finding.origin.line, words in finding.message) == ("maker", line(marker), True)
     assert finding.events[-1].site.line == line("for_maker =")
 

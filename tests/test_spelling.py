@@ -33,7 +33,9 @@ def sample():
     for name, expected in EXPECTED.items():
         if name not in IN_SUBPROCESS and not expected.get("needs") and len([*(support.CASES / name).glob("*.py")]) < 3:
             by_kind.setdefault(expected["kind"], []).append(name)
-    return [name for kind, names in by_kind.items() for name in chance.sample(names, min(3 if kind else 15, len(names)))]
+    return [
+        name for kind, names in by_kind.items() for name in chance.sample(names, min(3 if kind else 15, len(names)))
+    ]
 
 
 def renamable(source):
