@@ -6,7 +6,7 @@ import torch
 import devices
 import known
 import support
-from gradsan.runtime.session import Session
+from gradsan.record.backward import Backward
 
 SECOND_ORDER = ["curvature_optimizer", "invariant_risk_history", "learned_step_sizes", "reference_guided_denoiser"]
 COMPARING = ["manual_sgd", "wgan_gp", "jacobian_rows", "hessian_top_eigenvalue", "alternating_factorisation"]
@@ -60,8 +60,8 @@ def test_late_answers_do_not_keep_the_looks_going(watched, monkeypatch):
             (layer(x) - 0 * dead).sum().backward()
             optimizer.step()
     """
-    looks, look = [], Session._look_closely
-    monkeypatch.setattr(Session, "_look_closely", lambda *given: looks.append(look(*given)))
+    looks, look = [], Backward.walk
+    monkeypatch.setattr(Backward, "walk", lambda *given: looks.append(look(*given)))
     with devices.late_answers():
         assert watched(source).kinds == []
     assert 10 < len(looks) < 80

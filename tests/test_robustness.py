@@ -67,16 +67,14 @@ BUSY = """
 
 
 def callbacks():
-    """Every method of the session, the recorder, the quick way and the checks."""
-    parts = ("session", "recorder", "routine", "schedule", "visit", "leaves", "idleness", "answers", "stretches")
-    modules = [f"gradsan.watching.{name}" for name in parts]
-    checks = importlib.import_module("gradsan.watching.checks")
-    modules += [found.name for found in pkgutil.iter_modules(checks.__path__, f"{checks.__name__}.")]
-    lifecycle = {"__init__", "prepare", "_build_note", "give_up", "conclude", "report_progress", "stop", "__reduce__"}
+    """Every method of the classes that record, inspect and detect."""
+    packages = [importlib.import_module(f"gradsan.{name}") for name in ("record", "inspect", "kinds")]
+    modules = [found.name for one in packages for found in pkgutil.walk_packages(one.__path__, f"{one.__name__}.")]
+    modules += [f"gradsan.runtime.{name}" for name in ("session", "context")]
     for module in map(importlib.import_module, modules):
         for owner in (value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__):
             for name, method in vars(owner).items() if inspect.isclass(owner) else ():
-                if inspect.isfunction(method) and name not in lifecycle and not name.startswith("__"):
+                if inspect.isfunction(method) and not name.startswith("__"):
                     yield owner, name
 
 
@@ -93,31 +91,47 @@ def failing_inside(method):
     return trace, hits
 
 
-GUARDS = {"Routine.backward_begins", "Routine.backward_ends", "Routine.optimizer_built", "Routine.optimizer_stepped"}
-GUARDS |= {"Session.start", "_Listener.match", "Leaves._forget"}  # Python itself guards the last, a finalizer
+GUARDS = {
+    "Recorder": "backward_begins backward_ends optimizer_built optimizer_stepped settle _parameter_made start stop",
+    "Tracer": "before after begin_anew _zero_grad_begins",
+    "Session": "start conclude",
+    "Optimizers": "_forget",  # a finalizer, which Python itself guards
+}
+
+
+def called_in(path, nan):
+    codes = set()
+    sys.setprofile(lambda frame, event, argument: codes.add(frame.f_code))
+    try:
+        with gradsan.watch(nan=nan):
+            support.execute(path)
+    finally:
+        sys.setprofile(None)
+    return {(owner, name) for owner, name in callbacks() if inspect.unwrap(vars(owner)[name]).__code__ in codes}
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("nan", [False, True])
 def test_a_fault_in_any_callback_leaves_the_result_as_it_is(nan, tmp_path, monkeypatch):
     monkeypatch.delenv("GRADSAN_DEBUG")
-    path, reached = support.write(tmp_path, BUSY), 0
+    path, reached, wrong = support.write(tmp_path, BUSY), 0, []
     expected = support.execute(path)
-    for owner, name in callbacks():
-        if f"{owner.__name__}.{name}" in GUARDS or nan != (owner.__name__ in ("NanGradient", "_Pass")):
+    methods = called_in(path, True) - called_in(path, False) if nan else called_in(path, False)
+    for owner, name in sorted(methods, key=str):
+        if name in GUARDS.get(owner.__name__, "").split():
             continue
         trace, hits = failing_inside(vars(owner)[name])
         previous = sys.gettrace()
-        sys.settrace(trace)
         try:
             with gradsan.watch(nan=nan) as watch:
+                sys.settrace(trace)
                 outcome = support.execute(path)
         finally:
             sys.settrace(previous)
-        assert outcome == expected, name
-        assert len(watch._ledger.notices) == len(hits), name
+        if (outcome, len(watch.notices)) != (expected, len(hits)):
+            wrong.append((owner.__name__, name, outcome[0], watch.notices))
         reached += len(hits)
-    assert reached >= (3 if nan else 45)
+    assert wrong == [] and reached >= (3 if nan else 100)
 
 
 @pytest.mark.parametrize(
