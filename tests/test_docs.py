@@ -43,9 +43,8 @@ def test_commands(page, tmp_path):
         assert set(shown) <= set((done.stdout + done.stderr).splitlines()), command
 
 
-@pages_with("toml")
-def test_settings(page, tmp_path):
-    (tmp_path / "pyproject.toml").write_text(blocks(page, "toml")[0])
+def test_settings(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(blocks(ROOT / "docs" / "command-line.md", "toml")[0])
     assert config.load(tmp_path) != config.Config()
 
 
