@@ -17,7 +17,7 @@ from known import EXPECTED, copy
 
 FIXABLE = ("carried-state", "computed-once", "shared-graph", "constant-gradient", "needless-retain", "stale-graph")
 ANOTHER_VALID_EDIT = {"fmri_sequence_classifier", "gaussian_splat_poses", "running_whitening_layer"}
-NO_EDIT = {"weight_standardized_convnet", "deferred_report_lambdas"}
+NO_EDIT = {"weight_standardized_convnet", "deferred_report_lambdas", "autocast_around_the_loop", "citation_edge_search"}
 TWO_ROUNDS = {"curvature_optimizer"}
 EDITED = [
     name

@@ -62,18 +62,18 @@ def test_the_traceback_is_unchanged_and_the_report_follows_it(tmp_path):
     [
         ([], "", "", 0, 0),
         (["--strict"], "", "", 23, 0),
-        (["--strict", "--ignore", "shared-graph"], "", "", 0, 1),
+        (["--strict", "--ignore", "shared-graph"], "", "", 0, None),
         (["--strict"], "gradsan: ignore[no-graph, shared-graph]", "", 0, 1),
         ([], "gradsan: ignore[no-graph]", "strict = true", 23, 0),
-        (["--strict"], "", 'ignore = ["shared-graph"]', 0, 1),
+        (["--strict"], "", 'ignore = ["shared-graph"]', 0, None),
     ],
 )
 def test_strict_and_silencing(options, comment, config, status, silenced, tmp_path):
     write(tmp_path, CAUGHT.replace("second", comment))
     (tmp_path / "pyproject.toml").write_text(f"[tool.gradsan]\n{config}\n")
     done, report = run(*options, "main.py", cwd=tmp_path)
-    assert (done.returncode, report["silenced"]) == (status, silenced)
-    assert [finding["severity"] for finding in report["findings"]] == ["warning"] * (1 - silenced)
+    assert (done.returncode, report["silenced"]) == (status, silenced or 0)  # an ignored kind is not looked for
+    assert [finding["severity"] for finding in report["findings"]] == ["warning"] * (silenced == 0)
     assert ("1 silenced" in done.stderr) == bool(silenced)
 
 

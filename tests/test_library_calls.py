@@ -12,11 +12,18 @@ from torch import nn
 import gradsan
 import support
 from gradsan._torch import nodes, origins
+from gradsan.record import sampler
 from gradsan.record.library_calls import LibraryCalls
 from gradsan.record.records import record_of
 from support import here
 
 pytestmark = pytest.mark.usefixtures("each_way")
+
+
+@pytest.fixture(autouse=True)
+def brief_trace(monkeypatch):
+    """All is recorded while a step is traced, and a small program is traced for long."""
+    monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
 
 
 def layers():
@@ -156,7 +163,7 @@ def test_no_python_code_runs_in_a_finalizer():
             sys.setprofile(None)
             unrecorded += origins.record_of(out.grad_fn.metadata) is None
             out.sum().backward()
-    assert unrecorded > 5 and set(entered) == {"_wrapped_call_impl"}
+    assert unrecorded > 5 and set(entered) - {"__torch_function__"} == {"_wrapped_call_impl"}
 
 
 def test_all_is_recorded_once_another_thread_runs_the_model():

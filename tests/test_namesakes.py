@@ -140,15 +140,15 @@ def test_an_unrelated_list_is_not_blamed_when_the_store_has_another_name(ending,
     assert_only_the_marked_line_is_blamed(support.write(tmp_path, source))
 
 
-def test_an_unrelated_list_is_not_edited_when_no_store_is_found(tmp_path):
+def test_an_unrelated_list_is_not_edited_when_the_store_cannot_be(tmp_path):
     source = """
         losses = []
         keep = losses.append
         warm_up()
         for x in torch.randn(60, 2):
-            loss = layer(x).sum()  # here
+            loss = layer(x).sum()
             loss.backward()
-            keep(loss)
+            keep(loss)  # here
     """
     path = support.write(tmp_path, textwrap.dedent(TRAINS_THROUGH_ITS_OWN) + textwrap.dedent(source))
     (finding,) = support.watched(path).findings
@@ -174,18 +174,18 @@ def test_a_list_is_edited_where_it_grows_and_not_where_it_is_returned_to(tmp_pat
 
 HANDED_ON = {
     "returned": ("return losses", "log.take(epoch())"),
-    "stored": ("log.losses = log.losses + losses", "epoch()"),
+    "stored": ("log.losses = log.losses + losses  # here", "epoch()"),
     "passed": ("log.take(losses)", "epoch()"),
 }
 
 
 @pytest.mark.parametrize("way", HANDED_ON)
-def test_a_list_that_is_handed_on_is_edited_where_it_is_filled(way, tmp_path):
+def test_a_list_that_is_handed_on_is_edited_where_the_lasting_one_grows(way, tmp_path):
     source = """
         class Log:
             losses = []
             def take(self, given):
-                self.losses = self.losses + given
+                self.losses = self.losses + given{}
 
         layer, log = nn.Linear(2, 1), Log()
 
@@ -194,10 +194,12 @@ def test_a_list_that_is_handed_on_is_edited_where_it_is_filled(way, tmp_path):
             for x in torch.randn(3, 2):
                 loss = layer(x).sum()
                 loss.backward()
-                losses.append(loss)  # here
+                losses.append(loss)
             {}
 
         for _ in range(30):
             {}
     """
-    assert_only_the_marked_line_is_blamed(support.write(tmp_path, source.format(*HANDED_ON[way])))
+    assert_only_the_marked_line_is_blamed(
+        support.write(tmp_path, source.format("  # here" * (way != "stored"), *HANDED_ON[way]))
+    )

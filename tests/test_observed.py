@@ -207,7 +207,7 @@ LATE = """
 )
 def test_a_late_fault_says_what_was_not_traced_and_the_flag_finds_it(fault, watched, line):
     (sampled,) = watched(LATE.format(fault)).findings
-    assert sampled.evidence != "observed" and "gradsan run --trace" in str(sampled)
+    assert sampled.evidence != "observed" and "gradsan run --trace" in sampled.notes[-1]
     (traced,) = watched(LATE.format(fault), trace=True).findings
     assert (traced.origin.line, traced.evidence, traced.notes) == (line("# late"), "observed", [])
 
@@ -221,4 +221,4 @@ def test_the_trace_flag_reaches_the_program(tmp_path, line):
 def test_an_origin_that_was_not_observed_says_so(watched):
     source = "x = torch.ones(2)\ntorch.autograd.grad(nn.Linear(2, 1)(x).sum(), x)"
     (finding,) = watched(source).findings
-    assert finding.evidence == "inferred" and "is inferred, not observed" in str(finding)
+    assert finding.evidence == "inferred" and "is inferred, not observed" in " ".join(str(finding).split())

@@ -94,7 +94,9 @@ def failing_inside(method):
 GUARDS = {
     "Recorder": "backward_begins backward_ends optimizer_built optimizer_stepped settle _parameter_made start stop",
     "Tracer": "before after begin_anew _zero_grad_begins",
-    "Session": "start conclude",
+    "_Pass": "ran",
+    "GradReads": "_heard",
+    "_Listener": "match",
     "Optimizers": "_forget",  # a finalizer, which Python itself guards
 }
 
@@ -122,16 +124,15 @@ def test_a_fault_in_any_callback_leaves_the_result_as_it_is(nan, tmp_path, monke
             continue
         trace, hits = failing_inside(vars(owner)[name])
         previous = sys.gettrace()
-        try:
-            with gradsan.watch(nan=nan) as watch:
-                sys.settrace(trace)
-                outcome = support.execute(path)
-        finally:
+        with gradsan.watch(nan=nan) as watch:
+            sys.settrace(trace)
+            outcome = support.execute(path)
             sys.settrace(previous)
         if (outcome, len(watch.notices)) != (expected, len(hits)):
             wrong.append((owner.__name__, name, outcome[0], watch.notices))
         reached += len(hits)
-    assert wrong == [] and reached >= (3 if nan else 100)
+    assert wrong == []
+    assert reached >= (3 if nan else 100)
 
 
 @pytest.mark.parametrize(

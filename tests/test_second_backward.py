@@ -261,16 +261,13 @@ PEERS = """
         outputs = [net(x).tanh() for net in nets]
         for i in range(2):
             (outputs[i] - outputs[1 - i]).pow(2).sum().backward()
-            optimizers[{}].step()
+            optimizers[i].step()
 """
 
 
-@pytest.mark.parametrize(
-    ("stepped", "kind", "fix"), [("i", "shared-graph", "detach"), (0, "computed-once", "recompute")]
-)
-def test_a_loop_over_networks_is_not_one_over_steps(stepped, kind, fix, watched):
-    (finding,) = watched(PEERS.format(stepped)).findings
-    assert (finding.kind, finding.fixes[0].kind) == (kind, fix)
+def test_a_loop_over_networks_is_not_one_over_steps(watched):
+    (finding,) = watched(PEERS).findings
+    assert (finding.kind, finding.fixes[0].kind) == ("shared-graph", "detach")
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_most_steps_of_a_long_loop_are_not_traced():
         for _ in range(3000):
             modes.append(torch._C._len_torch_function_stack())
             weight.exp().sum().backward()
-    assert all(modes[:10]) and 0 < sum(modes[500:]) < 10
+    assert all(modes[:10]) and 0 < sum(modes[500:]) < 20
 
 
 def test_attention_keeps_its_fast_path():

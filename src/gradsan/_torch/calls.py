@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from gradsan._torch import compiler
 from gradsan._torch.patches import replace
@@ -89,7 +91,16 @@ def observe_optimizers(observer: Observer, undo: ExitStack) -> None:
     compiler.hide(add_param_group)
     compiler.hide(after_step)
     replace(undo, Optimizer, "add_param_group", add_param_group)
-    undo.callback(register_optimizer_step_post_hook(after_step).remove)
+    undo.callback(_remove, register_optimizer_step_post_hook(after_step))
+
+
+def _remove(hook: RemovableHandle) -> None:
+    """Inside a step PyTorch may be going through its hooks, and raises if one goes. It is then only made idle."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    if Optimizer.__module__ in callers and (hooks := hook.hooks_dict_ref()) is not None:
+        hooks[hook.id] = lambda *given: None
+    else:
+        hook.remove()
 
 
 def observe_plain_steps(begins: Callable[[], object], ends: Callable[[], object], undo: ExitStack) -> None:
@@ -102,8 +113,8 @@ def observe_plain_steps(begins: Callable[[], object], ends: Callable[[], object]
     def after_step(optimizer: Optimizer, arguments: Any, options: Any) -> None:
         ends()
 
-    undo.callback(register_optimizer_step_pre_hook(before_step).remove)
-    undo.callback(register_optimizer_step_post_hook(after_step).remove)
+    undo.callback(_remove, register_optimizer_step_pre_hook(before_step))
+    undo.callback(_remove, register_optimizer_step_post_hook(after_step))
 
 
 def observe_zero_grad(begins: Callable[[Any, FrameType], None], ends: Callable[[], object], undo: ExitStack) -> None:

@@ -24,9 +24,9 @@ def detach_items(store: ast.stmt, layouts: Sequence[Layout]) -> Edits:
     stored = syntax.stored_value(store)
     if stored is None or not syntax.targets(store) or _serves_others(store):
         return [None]
-    if isinstance(store, ast.AugAssign) or (
-        isinstance(store, ast.Expr) and syntax.calls(store.value, "extend", "update")
-    ):
+    joins = isinstance(stored, ast.BinOp) and syntax.text(stored.left) == syntax.text(syntax.targets(store)[0])
+    if joins or isinstance(store, ast.AugAssign) or syntax.calls(getattr(store, "value", None), "extend", "update"):
+        stored = stored.right if joins and isinstance(stored, ast.BinOp) else stored
         if not isinstance(stored, ast.List | ast.Tuple):
             several = Part("index", "", "dict" if syntax.calls(getattr(store, "value", None), "update") else "list")
             return [text.replace(stored, detached(text.operand(stored), (several, *layouts[0])))]
@@ -57,9 +57,14 @@ def _labelled(item: ast.expr) -> list[tuple[str, ast.expr]]:
 def _serves_others(store: ast.stmt) -> bool:
     """A helper that is given several collections may also be collecting the terms of a loss."""
     helper, collection = syntax.scope(store), syntax.root_name(syntax.targets(store)[0])
-    if not isinstance(helper, syntax.Function) or collection not in [
-        a.arg for a in helper.args.args if a.arg != "self"
-    ]:
+    if not isinstance(helper, syntax.Function) or collection not in {a.arg for a in helper.args.args} - {"self"}:
+        return False
+    made_here = {syntax.identifier(name) for name in syntax.variables(helper, ast.Store)}
+    if (
+        isinstance(stored := syntax.stored_value(store), ast.Name)
+        and stored.id in made_here
+        and not syntax.loops(store)
+    ):
         return False
     calls = [node for node in files.mentioning(helper.name) if syntax.calls(node, helper.name)]
     return sum(not syntax.contains(helper, call) for call in calls) > 1

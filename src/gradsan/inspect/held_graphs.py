@@ -105,8 +105,21 @@ class LiveKeeper:
 
     def find_store(self) -> None:
         if self.finder and (whole := self.holders[0].collection()):
-            box = [self.links[0].chain()[len(whole.parts) - 1].value]
-            self.finder.find(whole.variable, lambda: members.length(box[0]) if sys.getrefcount(box[0]) > 2 else -1)
+            self.finder.find(whole.variable, _length_of(self.links[0].chain()[len(whole.parts) - 1]))
+
+
+def _length_of(link: Link) -> Callable[[], int]:
+    """-1 once the program has let go of it. An attribute is looked up each time, since it may get a new collection."""
+    label = link.label if link.access == "attribute" and link.owner else None
+    box = [link.owner.value if label and link.owner else link.value]
+
+    def length() -> int:
+        if sys.getrefcount(box[0]) <= 2:
+            return -1
+        found = (item for _, name, item in members.members(box[0], 0) if name == label) if label else iter(box)
+        return members.length(next(found, None))
+
+    return length
 
 
 def by_variable(heap: Heap, finder: StoreFinder, complete: Complete, *, gradients: bool) -> list[Keeper]:

@@ -33,6 +33,8 @@ QUESTION = Budget(20_000, 0.05, 32)
 """For the names in an answer of the engine."""
 FULL = Budget(300_000, 0.5, 256)
 """For a finding."""
+_LONG_QUEUE = 1000
+"""A deque that may grow to this length is a replay buffer, and not a window of recent values."""
 
 
 class Link(NamedTuple):
@@ -90,7 +92,7 @@ def _part(link: Link) -> Part:
     elif not name and not issubclass(kind, ModuleType) and not is_users_class(kind):
         name = "library"
     mixed = len({id(type(item)) for _, _, item in members(container, 16)}) > 1 if length(container) else False
-    bounded = name == "deque" and deque.maxlen.__get__(container) is not None
+    bounded = name == "deque" and (deque.maxlen.__get__(container) or _LONG_QUEUE) < _LONG_QUEUE
     label = link.label
     if link.access == "key":
         label = repr(label) if type(label) in (str, int) else "..."

@@ -36,6 +36,7 @@ Not reported, because the value has no graph:
 
 from gradsan.edits import detach, recompute, text
 from gradsan.edits.detach import Edits, Value
+from gradsan.kinds.common import losses
 from gradsan.kinds.common.reuse import Reuse
 from gradsan.kinds.common.second_backward import SecondBackward
 from gradsan.model.finding import Finding, Fix
@@ -79,11 +80,22 @@ def _is_a_target(reuse: Reuse) -> bool:
     return False
 
 
+def _is_a_factor(reuse: Reuse) -> bool:
+    """Whether it only weighs what other weights give, as an advantage weighs a policy's probabilities."""
+    graph, frontier = reuse.scene.graph, set(reuse.frontier)
+    sources = {leaf.identity for leaf in reuse.sources}
+    users = [user for node in frontier for user in graph.consumers_of(node) if user not in frontier]
+    others = {leaf.identity for leaf in graph.leaves(users, lambda node: node not in frontier)}
+    is_an_input = not losses.users(graph, losses.is_weight).isdisjoint(graph.above(users))
+    return all(user.op == "Mul" for user in users) and bool(others) and not others & sources and not is_an_input
+
+
 def _trained_sources(reuse: Reuse) -> set[int]:
     if not any(leaf.optimizers or leaf.moved for leaf in reuse.sources + reuse.other_leaves):
         return {leaf.identity for leaf in reuse.sources}  # nothing has been updated yet, so nothing rules one out
     if reuse.updated and reuse.earlier.stack == reuse.scene.call.stack:  # a whole step has shown who takes part
-        return {leaf.identity for leaf in reuse.sources if leaf.optimizers & reuse.stepped or leaf.moved}
+        by_hand = {leaf.identity for leaf in reuse.sources if leaf.moved and not leaf.optimizers}
+        return by_hand | {leaf.identity for leaf in reuse.sources if leaf.optimizers & reuse.stepped}
     return {leaf.identity for leaf in reuse.sources if leaf.optimizers or leaf.moved}
 
 
@@ -119,7 +131,7 @@ def fixes(reuse: Reuse, values: list[Value], also: Edits | None = None) -> list[
 
     if not trained or _is_left_over(reuse):
         return [constant]
-    if not _trained_only_through_it(reuse) and _is_a_target(reuse):
+    if not _trained_only_through_it(reuse) and (_is_a_target(reuse) or _is_a_factor(reuse)):
         again.summary = f"If {name} is meant to follow the weights, compute it in every step."
         return [constant, again]
     return [again]

@@ -38,6 +38,8 @@ class Call:
     """Those whose results went into its graph as constants."""
     reruns: frozenset[Stack] = frozenset()
     """The earlier calls that ran, or may have run, some of its nodes."""
+    freed_before: frozenset[float] | None = None
+    """The sequence numbers of the nodes that were freed when it began; known if it came with no new forward pass."""
 
     @property
     def api(self) -> str:

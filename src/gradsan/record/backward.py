@@ -8,10 +8,11 @@ from types import FrameType
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, saves
 from gradsan._torch.calls import Request
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Call
+from gradsan.model.graph import State
 from gradsan.model.history import History
 from gradsan.record import stacks
 from gradsan.record.records import CUTS, FREED_BY, LAST_RUN, record_of
@@ -51,6 +52,11 @@ class Backward:
         call.cuts = frozenset(cut for metadata in marked if CUTS in metadata for cut in metadata[CUTS])
         earlier = {metadata[LAST_RUN] for metadata in marked if LAST_RUN in metadata}
         call.reruns = frozenset(other.stack for other in (*earlier, *self._may_have_run(history)))
+
+    def note_freed(self) -> None:
+        """A pass that fails has freed nodes of its own, which cannot be told from the others afterwards."""
+        freed = (node for node in self.numbers if any(save.state is State.FREED for save, _ in saves.read(node)))
+        self.call.freed_before = frozenset(map(nodes.sequence, freed))
 
     def _may_have_run(self, history: History) -> Iterator[Call]:
         """The recent calls that retained a graph which was not walked, and came after one of these nodes."""

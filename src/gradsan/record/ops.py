@@ -163,9 +163,10 @@ class OpReader:
         return merged([own, carried] if attached[0] is op.tensors[0] else [carried, own])
 
     def cut(self, reason: Reason, op: str, leaves: frozenset[int], frame: FrameType) -> Cut:
-        stack = stacks.caller(frame)[0]
+        switch = self._switch if reason == "no-grad" else None
+        stack = switch.stack if switch and switch.library == "torch.utils.checkpoint" else stacks.caller(frame)[0]
         if (cut := self._cuts.get(key := (reason, stack))) is None:
-            cut = self._cuts[key] = Cut(stack, reason, op, leaves, self._switch if reason == "no-grad" else None)
+            cut = self._cuts[key] = Cut(stack, reason, op, leaves, switch)
             self.emit(cut)
         elif not leaves <= cut.leaves:
             cut.leaves |= leaves

@@ -141,9 +141,12 @@ class Recorder:
         call = backward.call
         history.begun += 1
         self.tracer.backward_begins(call)
-        if (bool(self._running[-1].numbers) if call.nested else sampler.walks(call)) or self.releasing:
+        is_doubtful = not call.nested and bool(history.calls) and sampler.doubts(call, history.calls[-1])
+        if (bool(self._running[-1].numbers) if call.nested else sampler.walks(call)) or self.releasing or is_doubtful:
             with nodes.unobserved():
                 backward.walk(history)
+                if is_doubtful and backward.numbers:
+                    backward.note_freed()
         self.listener.backward_begins(backward)
         self.nodes.end_span(call.step, history.begun)
         history.calls.append(call)
@@ -243,9 +246,9 @@ class Recorder:
     def _note_call(self, alike: Call, span: Span, sequence: int) -> None:
         span.step = step = self._step_of(alike.stack, alike.accumulates)
         call = Call(span.index, step, alike.stack, alike.accumulates, library=alike.library, thread=alike.thread)
-        call.cell, call.top_sequence = self.cell, sequence
+        call.cell, call.top_sequence, call.sequences = self.cell, sequence, range(sequence, sequence)
         self.history.calls.append(call)
-        self.sampler.count(call, logged=True)
+        self.sampler.count(call)
 
     def _note_update(self, optimizer: int, code: CodeType, instruction: int, sequence: int, before: int) -> None:
         """`optimizer` is its id."""

@@ -45,11 +45,12 @@ class Sampler:
         self.ops_left = MOST_TRACED_OPS
 
         self._allowance = TRACE_ALLOWANCE
-        self._is_novel = self._may_skip = False
+        self._is_novel = self._is_walk_due = self._is_trace_due = self._may_skip = False
         self._walk_until = self._trace_until = self._step = 0
         self._name_until = _NAMING_STEPS
         self._requested: set[int] = set()
         self._in_step: Counter[Stack] = Counter()
+        self._doubted: Counter[Stack] = Counter()
 
     @property
     def is_single_threaded(self) -> bool:
@@ -72,23 +73,26 @@ class Sampler:
         self._trace_until = max(self._trace_until, step + 1)
         self._walk_until = max(self._walk_until, step + 1)
 
-    def count(self, call: Call, *, logged: bool = False) -> None:
-        """A call that was only logged is past walking, so the next ones take its turn."""
+    def count(self, call: Call) -> None:
+        """A call that was only logged is past walking, so the next one that is not takes its turn."""
         if len(self.runs) > _MOST_STACKS:
             self.runs.clear()
         runs = self.runs[call.stack] = self.runs[call.stack] + 1
         third, rest = divmod(runs, 3)
         if runs < FIRST_RUNS or (not rest and third > 1 and third & (third - 1) == 0):
-            self._walk_until = max(self._walk_until, call.step + 1 + logged)
-            if runs < FIRST_RUNS or third.bit_length() % 2:
-                self.trace_after(call.step + logged)
+            self._is_walk_due = True
+            self._is_trace_due |= runs < FIRST_RUNS or third.bit_length() % 2 == 1
 
     def walks(self, call: Call) -> bool:
         self.count(call)
         step = call.step
+        if self._is_walk_due:
+            self._walk_until = max(self._walk_until, step + 1)
         if self._is_novel:
-            self._is_novel, self._name_until = False, step + _NAMING_STEPS
+            self._name_until = step + _NAMING_STEPS
+        if self._is_novel or self._is_trace_due:
             self.trace_after(step)
+        self._is_novel = self._is_walk_due = self._is_trace_due = False
         if self._requested and min(self._requested) <= step:
             self._requested = {later for later in self._requested if later > step}
             self._walk_until = max(self._walk_until, step)
@@ -99,6 +103,13 @@ class Sampler:
             self._in_step.clear()
         self._in_step[call.stack] += 1
         return self._in_step[call.stack] <= FIRST_RUNS
+
+    def doubts(self, call: Call, last: Call) -> bool:
+        """Whether it is one of the first from its line to use a forward pass that a call has freed some of, unseen."""
+        if last.was_walked or last.retains or not 0 < call.top_sequence < last.sequences.start:
+            return False
+        self._doubted[call.stack] += 1
+        return self._doubted[call.stack] <= FIRST_RUNS
 
     def names_holders(self, call: Call) -> bool:
         return not call.nested and call.step <= self._name_until

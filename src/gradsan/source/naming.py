@@ -12,12 +12,12 @@ _MOVES = ("to", "cpu", "cuda", "float", "contiguous", "items", "values")
 _PACKS = ("list", "tuple", "dict", "zip", "enumerate", "setattr", "setdefault", "register_buffer")
 
 
-def assigned(stack: Stack, *, loosely: bool = False) -> list[ast.expr]:
+def assigned(stack: Stack, *, loosely: bool = False, position: int | None = None) -> list[ast.expr]:
     """The targets that receive the value made at a stack, following it out through returns.
 
-    `loosely` also accepts the target of a statement that goes on to compute with the value.
+    `loosely` also accepts the target of a statement that goes on to compute with the value. `position` is the value's
+    place in the tuple that the innermost call gives.
     """
-    position: int | None = None
     for level, node in enumerate(map(files.node_at, stack)):
         if node is None:
             break
@@ -39,8 +39,9 @@ def assigned(stack: Stack, *, loosely: bool = False) -> list[ast.expr]:
             first = found[0]
             if isinstance(first, ast.Tuple | ast.List) and position is not None and position < len(first.elts):
                 return syntax.flatten([first.elts[position]])
-            if len(found) == 1 and _is_handed_back(first) and (outer := assigned(stack[level + 1 :])):
-                return [*outer, first]
+            for place in _handed_back(first) if len(found) == 1 else ():
+                if outer := assigned(stack[level + 1 :], position=place):
+                    return [*outer, first]
             # Of `x = found[key] = ...`, the container outlives the name.
             return [target for target in syntax.flatten(reversed(found)) if syntax.identifier(target) != "_"]
         if not (in_lambda or isinstance(holder, ast.Return) or any(isinstance(a, ast.Yield) for a in between)):
@@ -48,15 +49,16 @@ def assigned(stack: Stack, *, loosely: bool = False) -> list[ast.expr]:
     return []
 
 
-def _is_handed_back(target: ast.expr) -> bool:
-    """Whether `return target` is the next thing that happens to it, so that the caller's name is the one that lasts."""
+def _handed_back(target: ast.expr) -> list[int | None]:
+    """Its place in the `return` that comes next, None for all of it. The caller's name is then the one that lasts."""
     store = syntax.statement(target)
-    for node in (store, *syntax.enclosing(store)):
+    for node in (store, *syntax.enclosing(store)) if isinstance(target, ast.Name) else ():
         body = syntax.block(node) if isinstance(node, ast.stmt) else []
         if body and (following := body[body.index(node) + 1 :]):  # type: ignore[arg-type]
             returned = following[0].value if isinstance(following[0], ast.Return) else None
-            return isinstance(target, ast.Name) and isinstance(returned, ast.Name) and returned.id == target.id
-    return False
+            parts = enumerate(returned.elts) if isinstance(returned, ast.Tuple) else [(None, returned)]
+            return [i for i, part in parts if isinstance(part, ast.Name) and part.id == syntax.identifier(target)]
+    return []
 
 
 def _computes(around: ast.AST, value: ast.AST) -> bool:

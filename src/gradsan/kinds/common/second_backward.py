@@ -36,7 +36,10 @@ class SecondBackward(Detector):
 def find_reuse(scene: Scene) -> Reuse | None:
     """The failed call has itself freed the nodes that it got through, so only older ones count."""
     freers: dict[Node, Call] = {}
+    before = scene.call.freed_before
     for node in plan.order(scene.graph, scene.inputs, accumulates=scene.call.accumulates):
+        if before is not None and node.sequence not in before:
+            continue
         if node.has(State.FREED) and node.reads_saves is not False and (freer := _freer(scene, node)):
             freers[node] = freer
     if not freers:

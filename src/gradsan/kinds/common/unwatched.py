@@ -75,7 +75,10 @@ def _held_from_before(scene: Scene, earlier: ast.Call | None) -> tuple[str, str,
     graph, loops = scene.graph, order.loops_of(scene.call.stack)
     leading = set(graph.above(node for node in graph.nodes if node.has(State.FREED)))
     held: list[Node] = [node for node in plan.order(graph) if node in leading and node.holders and not node.leaf]
-    for holder in (holder for node in held for holder in node.holders):
+    first_loss = naming.output_of(earlier) if earlier else None
+    makers = [first_loss, *naming.stores(syntax.identifier(first_loss))] if first_loss else []
+    in_first = {syntax.identifier(read) for maker in makers for read in syntax.variables(maker)}
+    for holder in sorted((h for node in held for h in node.holders), key=lambda h: h.identifier not in in_first):
         stores = naming.stores(holder.identifier)
         origin = syntax.stored_value(stores[-1]) if stores else None
         if loops and stores and not any(_is_repeated(store, loops[0]) for store in stores):

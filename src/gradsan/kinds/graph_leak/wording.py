@@ -96,6 +96,8 @@ def held(pile: HeldGraphs, history: History, last_call: Call | None) -> Finding:
     result = _finding(
         pile, f"`{value.name}` keeps the graph of every {'round' if pile.unused else 'step'}", names, origin, fix
     )
+    if whole and whole.variable not in history.stores:
+        result.evidence = "inferred"
     if pile.unused:
         result.fixes.append(Fix("release", "Compute them under torch.no_grad().", "No graph is then built at all."))
         result.avoid = "model.eval() alone: it changes dropout and batch norm, and does not switch autograd off."
