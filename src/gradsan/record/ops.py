@@ -16,7 +16,8 @@ from gradsan.record.records import CUTS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 """Reading a subclass would run its code."""
-_MOST_ITEMS = 64
+_MOST_ITEMS, _LARGE = 64, 20_000
+_SEQUENCES = ("builtins", "torch.return_types")
 _FOLLOWED = "gradsan.followed"
 _TAKES_FORM_ONLY = frozenset(
     {f"{fill}_like" for fill in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
@@ -34,8 +35,10 @@ def items_in(values: Iterable[Any], depth: int = 2) -> list[Any]:
     """The values, with the first items of lists and tuples in their place."""
     found: list[Any] = []
     for value in values:
-        if depth and (type(value) is list or type(value) is tuple or type(value).__module__ == "torch.return_types"):
-            found += items_in(value[:_MOST_ITEMS], depth - 1)
+        if depth and issubclass(type(value), tuple | list) and type(value).__module__ in _SEQUENCES:
+            found += items_in(value[: max(_MOST_ITEMS - len(found), 1)], depth - 1)
+            if len(found) >= _MOST_ITEMS and depth == 1:
+                break
         else:
             found.append(value)
     return found
@@ -51,6 +54,10 @@ class Op:
         self.tensors = tensors = [item for item in items if type(item) is PLAIN[0] or type(item) is PLAIN[1]]
         self.versions = [nodes.version(tensor) for tensor in tensors]
         self.attached = [tensor for tensor in tensors if tensor.requires_grad]
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.items) >= _MOST_ITEMS or any(tensor.numel() > _LARGE for tensor in self.tensors[:1])
 
 
 class OpReader:

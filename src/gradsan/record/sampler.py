@@ -12,6 +12,8 @@ from gradsan.model.site import Stack
 FIRST_RUNS = 3
 TRACE_ALLOWANCE = 4000
 """Tracing goes on past the first steps until it has seen this many ops, so that a small program is traced whole."""
+LARGE_OP = 100
+"""What an op on much data counts as: a program that has those is not small."""
 MOST_TRACED_OPS = 100_000
 """Between two backward calls."""
 BATCH = 36
@@ -44,7 +46,7 @@ class Sampler:
         """How many more backward calls may be only logged."""
         self.ops_left = MOST_TRACED_OPS
 
-        self._allowance = TRACE_ALLOWANCE
+        self.allowance = TRACE_ALLOWANCE
         self._is_novel = self._is_walk_due = self._is_trace_due = self._may_skip = False
         self._walk_until = self._trace_until = self._step = 0
         self._name_until = _NAMING_STEPS
@@ -128,13 +130,15 @@ class Sampler:
         self._may_skip = few and self.is_single_threaded and not (call.nested or self.has_workers)
 
     def prepare_trace(self) -> None:
+        if not self.runs:  # what came before was the making of the data and the model
+            self.allowance = TRACE_ALLOWANCE
         self.ops_left, self.batch, self.skips_libraries = MOST_TRACED_OPS, 0, False
 
     def traces_after(self, call: Call) -> bool:
-        self._allowance -= (MOST_TRACED_OPS - self.ops_left) * (call.index > 0) + _OPS_PER_CALL
+        self.allowance -= (MOST_TRACED_OPS - self.ops_left) * (call.index > 0) + _OPS_PER_CALL
         self.ops_left = MOST_TRACED_OPS
         again = self._in_step[call.stack] > FIRST_RUNS and call.step == self._step  # an inner loop of grad() calls
-        traces = self.every_step or self._allowance > 0 or (self._is_ahead(call, self._trace_until) and not again)
+        traces = self.every_step or self.allowance > 0 or (self._is_ahead(call, self._trace_until) and not again)
         if traces:
             self.batch, self._may_skip = 0, False
         return traces

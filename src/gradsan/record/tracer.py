@@ -14,7 +14,7 @@ from gradsan.record import stacks
 from gradsan.record.ops import PLAIN, Op, OpReader
 from gradsan.record.optimizers import parameters_of
 from gradsan.record.provenance import UNKNOWN, Sources, leaves_under
-from gradsan.record.sampler import Sampler
+from gradsan.record.sampler import LARGE_OP, Sampler
 
 
 class Tracer:
@@ -80,7 +80,10 @@ class Tracer:
                 self.stop()
             elif not functions.is_transformed():
                 with nodes.hidden_from_modes():
-                    return Op((*arguments, *options.values()) if options else arguments)
+                    op = Op((*arguments, *options.values()) if options else arguments)
+                    if self.sampler.allowance > 0 and op.is_large:
+                        self.sampler.allowance -= LARGE_OP
+                    return op
         except Exception:
             self._give_up()
         return None
