@@ -31,7 +31,7 @@ def copy_correct(name, folder):
 
 
 def options(name):
-    return {"nan": EXPECTED[name]["kind"] == "nan-gradient"}
+    return {"nan": EXPECTED[name]["kind"] == "nan-gradient", "verify": EXPECTED[name]["kind"] == "wrong-backward"}
 
 
 def assert_diagnosed(name, tmp_path):

@@ -67,8 +67,15 @@ def execute(path):
 
 
 def watched(path, **options):
-    with warnings.catch_warnings(action="ignore"), gradsan.watch(**options) as watch:
-        error, printed = execute(path)
+    watch, error = gradsan.watch(**options), None
+    try:
+        with warnings.catch_warnings(action="ignore"), watch:
+            error, printed = execute(path)
+            if error:
+                raise error
+    except BaseException as raised:
+        if raised is not error:
+            raise
     assert watch.notices == []
     return Outcome(watch.findings, error, printed)
 

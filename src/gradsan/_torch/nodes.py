@@ -17,6 +17,9 @@ LiveNode = Any
 ACCUMULATE_GRAD: type[Any] = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 CustomNode = torch.autograd.function.BackwardCFunction
 _PIN = "gradsan.next"
+_FLAT_OPS = ("Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc", "Gt", "Ge", "Lt", "Le", "Eq", "Ne")
+_MAY_BE_FLAT = frozenset(f"{op}Backward{overload}" for op in _FLAT_OPS for overload in (0, 1))
+_MAY_BE_FLAT |= {"SoftmaxBackward0", "LogSoftmaxBackward0", "DivBackward2", "DivBackward3"}
 hidden_from_modes = torch._C.DisableTorchFunction
 
 
@@ -85,6 +88,19 @@ def output_shape(node: LiveNode) -> Shape | None:
         return None
 
 
+def is_flat(node: LiveNode) -> bool:
+    """Whether the derivative of its op is zero everywhere."""
+    name = type(node).__name__
+    if name not in _MAY_BE_FLAT:
+        return False
+    if name.endswith("SoftmaxBackward0"):
+        shape, dim = output_shape(node), node._saved_dim
+        return shape is not None and (not shape or shape[dim if dim < 2**63 else dim - 2**64] == 1)
+    if name.startswith("Sgn"):
+        return not node._input_metadata[0].dtype.is_complex
+    return not name.startswith("Div") or node._saved_rounding_mode is not None
+
+
 def node_of(value: Any) -> LiveNode | None:
     """The node that receives the gradient of a tensor or GradientEdge."""
     if not isinstance(value, torch.Tensor):
@@ -121,7 +137,10 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Unlike a tensor, it can be referred to weakly without torch.utils.swap_tensors refusing the tensor."""
-    return tensor.untyped_storage() if tensor.layout is torch.strided else None
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+        return None
 
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
@@ -146,6 +165,10 @@ def forward_code(node: LiveNode) -> CodeType | None:
     function = node._forward_cls
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
     return getattr(inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None)
+
+
+def function_of(node: LiveNode) -> type[torch.autograd.Function] | None:
+    return node._forward_cls if isinstance(node, CustomNode) else None  # type: ignore[attr-defined]
 
 
 def python_tensors() -> list[torch.Tensor]:

@@ -15,9 +15,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", metavar="FILE", help="also write the report as JSON")
     parser.add_argument("--html", metavar="FILE", help="also write it as one offline page, with pictures")
     parser.add_argument("--strict", action="store_true", help=f"exit with {STRICT_STATUS} instead of 0 on a finding")
-    parser.add_argument("--nan", action="store_true", help="find the first NaN of a backward pass (slow)")
+    parser.add_argument(
+        "--nan", action="store_true", help="find the op that makes the first NaN (slow; waits for a GPU)"
+    )
+    parser.add_argument("--verify", action="store_true", help="check custom Functions (runs them again, on copies)")
     options, command, config = parser.parse_program(arguments)
     config.nan |= options.nan
+    config.verify |= options.verify
     outputs = [
         (path, render)
         for path, render in [(options.json, storage.to_json), (options.html, storage.to_html)]

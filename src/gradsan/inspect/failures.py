@@ -6,12 +6,12 @@ from typing import Protocol
 
 import torch
 
-from gradsan._torch import nodes, saves
-from gradsan.inspect import members
+from gradsan._torch import checkpoints, nodes, saves
+from gradsan.inspect import functions, members
 from gradsan.inspect.holders import Heap, Link
 from gradsan.inspect.snapshot import Snapshot
 from gradsan.model import plan
-from gradsan.model.failures import Detached, Failure, FreedGraph, Overwrite, UnusedInput
+from gradsan.model.failures import BadGradients, Detached, Failure, FreedGraph, Overwrite, ReadyTwice, UnusedInput
 from gradsan.model.graph import Node, State
 from gradsan.model.scene import Scene
 from gradsan.model.site import Stack
@@ -22,6 +22,13 @@ from gradsan.record.records import record_of
 
 _NO_GRAPH = "does not require grad and does not have a grad_fn"
 _BAD_INPUT = re.compile(r"differentiated Tensors?.* (does not require grad|not have been used)|of the input tensors")
+_BAD_GRADIENTS = re.compile(
+    r"[Ff]unction (?P<node>\w+) returned "
+    r"(?:an incorrect number of gradients \(expected (?P<wanted>\d+), got (?P<got>\d+)"
+    r"|an invalid gradient at index (?P<index>\d+)(?: - got (?P<shape>\[.*?]) but .*? with (?P<right>\[.*?]))?"
+    r"|a gradient different than None at position (?P<position>\d+))"
+)
+_TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice", re.DOTALL)
 _MOST_HOLDERS = 8
 
 
@@ -48,6 +55,36 @@ def describe(error: RuntimeError, failed: FailedCall, recorder: Recorder, is_nee
         return Detached(call, *merged([recorder.tracer.sources_of(one) for one in outputs]), torch.is_grad_enabled())
     if _BAD_INPUT.search(message) and is_needed(UnusedInput):
         return _unused_input(failed, recorder)
+    if (found := _BAD_GRADIENTS.search(message)) and is_needed(BadGradients):
+        return _bad_gradients(found, failed)
+    if found := _TWICE.search(message):
+        return _ready_twice(int(found[1]), failed, recorder)
+    return Failure(call)
+
+
+def _bad_gradients(said: re.Match[str], failed: FailedCall) -> Failure:
+    call, taken = failed.backward.call, failed.snapshot
+    for node in plan.order(taken.graph):
+        if node.name == said["node"] and (function := nodes.function_of(taken.live[node.index])):
+            found = BadGradients(call, functions.describe(function), node)
+            found.counts = (int(said["wanted"]), int(said["got"])) if said["wanted"] else None
+            found.shapes = (said["right"], said["shape"]) if said["shape"] else None
+            if said["position"]:
+                found.position = int(said["position"]) - 1
+            elif said["index"]:  # this one counts tensors only
+                wanted = [i for i, needed in enumerate(taken.live[node.index].needs_input_grad) if needed]
+                found.position = wanted[sum(one is not None for one in node.inputs[: int(said["index"])])]
+            return found
+    return Failure(call)
+
+
+def _ready_twice(index: int, failed: FailedCall, recorder: Recorder) -> Failure:
+    call, running = failed.backward.call, nodes.running_node()
+    reached = {node.leaf.identity for node in failed.snapshot.graph.nodes if node.leaf}
+    region = record_of(running) if call.nested and checkpoints.is_reentrant(running) else None
+    for replica in reversed(recorder.history.replicas):
+        if leaves := reached.intersection(list(replica.names)[index : index + 1]):
+            return ReadyTwice(call, replica, leaves.pop(), region.stack if region else ())
     return Failure(call)
 
 

@@ -139,6 +139,13 @@ class Leaves:
         return found
 
 
+def any_gradient(tensors: list[torch.Tensor]) -> Answer:
+    """It is not known of a gradient that cannot be read, such as a sharded one, which counts as zero."""
+    gradients = [one.grad for one in tensors if one.grad is not None and nodes.has_plain_data(one.grad)]
+    flags = [gradient.any() for gradient in gradients if gradient.device == gradients[0].device]
+    return Answer(torch.stack(flags).any() if flags else False)
+
+
 def _has_gradient(tensor: torch.Tensor, *, wait: bool) -> Answer:
     if tensor.grad is None or not nodes.has_plain_data(tensor.grad):
         return Answer(tensor.grad is not None)

@@ -47,6 +47,8 @@ class _Extension:
     def after_cell(self, result: Any) -> None:
         """An error is explained after its traceback, each time. The end of a cell counts as the end of a run."""
         session, failed = self.session, result is not None and not result.success
+        if failed and result.error_in_exec is not None:
+            session.explain_crash(result.error_in_exec)
         while session.ledger.raised:
             finding = session.ledger.raised.pop()
             finding.severity = "error" if failed else "warning"

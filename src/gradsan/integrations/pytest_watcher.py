@@ -11,8 +11,9 @@ from gradsan.kinds import registry
 from gradsan.launch.config import Config
 from gradsan.model.errors import UsageError
 from gradsan.model.finding import Finding
+from gradsan.model.words import count, listing
 from gradsan.record import stacks
-from gradsan.render import terminal, text
+from gradsan.render import text
 from gradsan.runtime import current
 from gradsan.runtime.ledger import Ledger
 from gradsan.runtime.session import Session
@@ -38,9 +39,7 @@ class _TestLedger(Ledger):
 
     def publish(self, event: str, **fields: object) -> None:
         finding = fields.get("finding")
-        if event == "notice":
-            terminal.show([text.notice_line(str(fields["text"]))])
-        elif isinstance(finding, Finding) and finding.raises and _is_expected_now():
+        if isinstance(finding, Finding) and finding.raises and _is_expected_now():
             self.expected.add(finding.cause)
 
     def complaints(self) -> list[str]:
@@ -64,6 +63,15 @@ class Watcher:
         self.config = config
         self.running: tuple[Session, _TestLedger] | None = None
 
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        reports = [report for some in terminalreporter.stats.values() for report in some]
+        for report in reports:
+            for notice in getattr(report, "gradsan_notices", ()):
+                terminalreporter.write_line(text.printable(f"gradsan: in {report.nodeid}, {notice}"), yellow=True)
+        if short := [kinds for report in reports if (kinds := getattr(report, "gradsan_too_short", None))]:
+            kinds = listing((kind for some in short for kind in some), 99)
+            terminalreporter.write_line(f"gradsan: {count(len(short), 'test')} took too few steps to rule out {kinds}")
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
@@ -71,7 +79,8 @@ class Watcher:
         except UsageError as error:
             raise pytest.fail.Exception(f"gradsan: {error}", pytrace=False) from None
         nan = self.config.nan or "nan-gradient" in ledger.wanted
-        self.running = Session(ledger, nan=nan, trace=self.config.trace), ledger
+        verify = self.config.verify or "wrong-backward" in ledger.wanted
+        self.running = Session(ledger, nan=nan, trace=self.config.trace, verify=verify), ledger
         stacks.forget()
         current.push(self.running[0])
 
@@ -81,7 +90,12 @@ class Watcher:
         if self.running is None or (call.when == "setup" and report.passed):
             return
         (session, ledger), self.running = self.running, None
+        if call.excinfo is not None and isinstance(call.excinfo.value, Exception):
+            session.explain_crash(call.excinfo.value)
         current.pop(session, "finished" if call.excinfo is None else "cut short")
+        # On the report, which xdist sends from its workers.
+        report.gradsan_notices = ledger.notices
+        report.gradsan_too_short = session.too_short_for() if session.history.begun and report.passed else []
         if complaints := "\n\n".join(ledger.complaints()):
             if report.passed:
                 report.outcome, report.longrepr = "failed", complaints

@@ -1,6 +1,6 @@
 """What a kind of finding implements, and what it may ask. docs/plug-ins.md has an example."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -8,7 +8,7 @@ from gradsan.model.events import Call
 from gradsan.model.finding import Finding
 from gradsan.model.held import Keeper
 from gradsan.model.history import History
-from gradsan.model.leaves import LeafState, Place, StaleNodes
+from gradsan.model.leaves import Gradient, LeafState, Place, Reply, StaleNodes
 from gradsan.model.scene import Scene
 
 Ending = Literal["finished", "block", "cut short"]
@@ -45,6 +45,12 @@ class Context(Protocol):
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         """Those that the call fills and those that optimizers hold. `wait` waits for a GPU's answers."""
 
+    def gradients(self) -> dict[int, Gradient]:
+        """Of the same leaves. It is empty if several threads train, since reading .grad could then crash."""
+
+    def has_gradient(self, leaves: Collection[int]) -> Reply:
+        """Whether the .grad of any of them has an element that is not zero, now. The reply may be kept."""
+
     def places(self, leaves: set[int]) -> dict[int, Place] | None:
         """Where the program keeps these leaves; None if the search of the heap gave up."""
 
@@ -69,6 +75,9 @@ class Context(Protocol):
     def walk_in(self, step: int) -> None:
         """Asks that the calls of this step be walked."""
 
+    def trace_next(self) -> None:
+        """Asks that the rest of this step and the next be traced and walked."""
+
     def follow(self, leaves: frozenset[int]) -> None:
         """Asks that the next step be traced, with a Use event for each op that these leaves go into."""
 
@@ -81,6 +90,8 @@ class Detector:
     """The types of event and failure that it wants. Only what some detector needs is recorded."""
     flag: ClassVar[str | None] = None
     """The option without which it is not started."""
+    least_steps: ClassVar[int] = 0
+    """The report of a shorter run says that it was too short for this kind."""
     every_call: ClassVar[bool] = False
     """Whether `on_backward` must also see the calls of a loop that is known to repeat, which slows the program."""
 
@@ -96,7 +107,7 @@ class Detector:
         return ()
 
     def on_error(self, failure: Any, seen: Context) -> Iterable[Verdict]:
-        """After a call has raised. A finding from here is the diagnosis of that error."""
+        """After a call has raised, or an exception has ended the run. Its findings are the diagnosis."""
         return ()
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:

@@ -1,4 +1,4 @@
-"""nan-gradient: a backward pass made a NaN or an infinity that reached a weight. Needs --nan.
+"""nan-gradient: an op made a NaN or an infinity that reached a weight, or made the loss raise. Needs --nan.
 
 The loss can be finite while a derivative is not: sqrt() and norm-like formulas at 0, log() at 0,
 acos() at 1. torch.where does not help, because both branches are differentiated and 0 * NaN is NaN.
@@ -13,6 +13,7 @@ The fix keeps the op's input inside the range where its slope is finite:
     point = torch.zeros(2, requires_grad=True)
     (point.pow(2).sum() + 1e-12).sqrt().backward()
 
+One that is born in the forward pass, as by log() of a negative number or by 0 / 0, is traced to its op too.
 Only the first one is reported, since all later steps inherit it. A loss that GradScaler has scaled
 is not checked: overflow is how the scaler finds its scale, and it skips those steps.
 
@@ -26,8 +27,9 @@ from collections.abc import Iterable
 
 from gradsan.kinds.common.story import call_event
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.model.events import NonFinite
-from gradsan.model.finding import Finding, Fix
+from gradsan.model.events import Birth, NonFinite
+from gradsan.model.failures import NonFiniteInput
+from gradsan.model.finding import Event, Finding, Fix
 from gradsan.model.scene import Scene
 from gradsan.model.site import innermost
 from gradsan.model.words import listing
@@ -53,13 +55,45 @@ _GUARDS = {
     "Atan2": "Keep its two inputs from being zero together.",
     "Softmax": "Leave at least one finite score in each row: mask with a large negative number, not with -inf.",
 }
+_SPELLINGS = {"truediv": "Div", "rdiv": "Div", "rtruediv": "Div", "itruediv": "Div", "log_softmax": "Softmax"}
 
 
 class NanGradient(Detector):
-    kind, needs, flag, every_call = "nan-gradient", (NonFinite,), "nan", True
+    kind, needs, flag, every_call = "nan-gradient", (NonFinite, NonFiniteInput), "nan", True
 
     def on_event(self, event: NonFinite, seen: Context) -> Iterable[Verdict]:
-        return [_finding(seen.scene(), event)]
+        if event.birth is None:
+            return [_finding(seen.scene(), event)]
+        return [_born(event.birth, call_event("reached", seen.scene(named=False)), "reaches the gradients")]
+
+    def on_error(self, failure: NonFiniteInput, seen: Context) -> Iterable[Verdict]:
+        return [_born(failure.birth, event("refused", innermost(failure.stack)), "makes a later line raise")]
+
+
+def _born(birth: Birth, end: Event, outcome: str) -> Finding:
+    names = naming.assigned_names(birth.stack[:1], loosely=True) or naming.assigned_names(birth.stack, loosely=True)
+    value, subject = (
+        "a NaN" if birth.value == "NaN" else "an infinity",
+        f"{birth.op} in `{names[0]}`" if names else birth.op,
+    )
+    verb = "is given" if birth.is_inherited else "makes"
+    message = f"{subject} {verb} {value} in the forward pass, which {outcome}"
+    result = Finding("nan-gradient", message, "error", names, innermost(birth.stack), end.site)
+    remark = f"where {listing(birth.operands, 4)}" if birth.operands else ""
+    result.events = [
+        event("came in" if birth.is_inherited else "made", result.origin, end.step, remark, point=True),
+        end,
+    ]
+    result.why = "All that is computed from a NaN is NaN, and an infinity soon gives one."
+    op = _SPELLINGS.get(birth.op, birth.op.title())
+    summary = _GUARDS.get(op, "Keep its input inside the range where its result is finite.")
+    if birth.is_inherited:
+        summary = (
+            "No op that was seen made it, so look at the data: drop or fill such values before the model sees them."
+        )
+    result.fixes = [Fix("guard", summary, "Other elements keep their gradients, as good as unchanged.")]
+    result.avoid = "nan_to_num() on the loss: the gradients would still be NaN."
+    return result
 
 
 def _finding(scene: Scene, found: NonFinite) -> Finding:

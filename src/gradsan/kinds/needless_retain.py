@@ -55,7 +55,7 @@ class Line:
 
 
 class NeedlessRetain(Detector):
-    kind, needs = "needless-retain", (Failure,)
+    kind, needs, least_steps = "needless-retain", (Failure,), ENOUGH_CALLS
 
     def __init__(self) -> None:
         self.lines: dict[Site, Line] = {}

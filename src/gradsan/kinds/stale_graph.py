@@ -47,7 +47,7 @@ from gradsan.model.words import quoted
 
 
 class StaleGraph(Detector):
-    kind = "stale-graph"
+    kind, least_steps = "stale-graph", 3
 
     def __init__(self) -> None:
         self.reported: set[Stack] = set()

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradsan
 from gradsan.model.codec import decode
-from gradsan.model.finding import Finding, Report
+from gradsan.model.finding import Crash, Finding, Report
 from gradsan.model.merging import merge_findings
 from gradsan.model.trial import Progress
 
@@ -22,6 +22,8 @@ class Collector:
         self._silenced: set[str] = set()
         self._notices: dict[str, None] = {}
         self._progress: dict[str, tuple[int, int]] = {}
+        self._crashes: list[tuple[float, Crash]] = []
+        self._least_steps: dict[str, int] = {}
         self._versions = {"gradsan": gradsan.__version__}
 
     def poll(self) -> bool:
@@ -48,6 +50,9 @@ class Collector:
         match message["event"]:
             case "started":
                 self._versions.update(torch=message["torch"], python=message["python"])
+                self._least_steps = message["least"]
+            case "crash":
+                self._crashes.append((message["time"], decode(Crash, message["crash"])))
             case "progress":
                 self._progress[process] = (message["calls"], message["step"])
             case "finding":
@@ -75,14 +80,19 @@ class Collector:
             for finding in self._findings.values():
                 if finding.raises:
                     finding.severity = "warning"  # the program caught it
+        steps = max((step for _, step in self._progress.values()), default=0)
+        # The first crash is the cause: other ranks and the launcher only follow it.
+        first = min(self._crashes, key=lambda timed: timed[0], default=(0, None))[1]
         return Report(
             merge_findings(self._findings.values()),
             command=self.command,
             exit_status=exit_status,
             processes=len(self._progress),
             backward_calls=sum(calls for calls, _ in self._progress.values()),
-            steps=max((step for _, step in self._progress.values()), default=0),
+            steps=steps,
             silenced=len(self._silenced),
             notices=list(self._notices),
             versions=self._versions,
+            crash=None if exit_status == 0 else first,
+            too_short_for=[kind for kind, least in self._least_steps.items() if steps < least],
         )

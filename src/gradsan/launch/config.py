@@ -13,6 +13,7 @@ class Config:
     strict: bool = False
     nan: bool = False
     trace: bool = False
+    verify: bool = False
 
 
 def load(*starts: Path) -> Config:
@@ -40,8 +41,9 @@ def _parse(table: object) -> Config:
     if not isinstance(table, dict):
         raise UsageError("tool.gradsan must be a table")
     for key, value in table.items():
-        if key not in ("ignore", "strict", "nan", "trace"):
-            raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are ignore, strict, nan and trace")
+        if key not in ("ignore", "strict", "nan", "trace", "verify"):
+            settings = "ignore, strict, nan, trace and verify"
+            raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are {settings}")
         if not isinstance(value, list if key == "ignore" else bool):
             form = 'a list of kinds, such as ["needless-retain"]' if key == "ignore" else "true or false"
             raise UsageError(f"[tool.gradsan] {key} must be {form}")

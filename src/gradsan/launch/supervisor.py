@@ -36,7 +36,8 @@ def spool_folder() -> Iterator[str]:
 
 def environment(folder: str, config: Config, **extra: object) -> dict[str, str]:
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-    settings = {"spool": folder, "ignore": sorted(config.ignore), "nan": config.nan, "trace": config.trace, **extra}
+    flags = {"nan": config.nan, "trace": config.trace, "verify": config.verify}
+    settings = {"spool": folder, "ignore": sorted(config.ignore), "flags": flags, **extra}
     path = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, SETTINGS: json.dumps(settings)}
 
@@ -75,5 +76,5 @@ def run(command: list[str], config: Config, on_change: Callable[[Report], None])
         if finding.cause in shown and finding.severity == "error":
             lines += [[], text.finding_lines(finding)[0], [("  (in full above)", "dim")]]
     lines += [[]] * bool(lines) + [text.notice_line(notice) for notice in report.notices if notice not in notices]
-    terminal.show([*lines, text.summary_line(report)])
+    terminal.show([*lines, *map(text.notice_line, text.caveats(report)), text.summary_line(report)])
     return report

@@ -36,6 +36,10 @@ class Call:
     inputs: frozenset[int] = frozenset()
     cuts: frozenset["Cut"] = frozenset()
     """Those whose results went into its graph as constants."""
+    rewrapped: dict[int, "Sources"] = field(default_factory=dict)
+    """Its leaves that were made from the results of cuts."""
+    flat: frozenset[float] = frozenset()
+    """The sequence numbers of its nodes whose derivative is zero everywhere."""
     reruns: frozenset[Stack] = frozenset()
     """The earlier calls that ran, or may have run, some of its nodes."""
     freed_before: frozenset[float] | None = None
@@ -113,6 +117,27 @@ class Cut(Traced):
     """For a gradient, the call that took it."""
     escaped: bool = False
     """The value went on into Python numbers or NumPy, where the trace cannot follow it."""
+    total: float | None = None
+    """The sum of the single numbers that went on so; None for arrays and lists."""
+    terms: frozenset[float] = frozenset()
+    """The sequence numbers of the nodes that it cut off, and of those that they only add up or scale."""
+
+
+class Sources(NamedTuple):
+    """The cuts that a value comes from, and those that it may come from by way of Python numbers or NumPy."""
+
+    cuts: tuple[Cut, ...] = ()
+    guessed: tuple[Cut, ...] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Constant(Traced):
+    """A single number without a graph was added to, or stacked with, one that has a graph."""
+
+    node: float
+    """The sequence number of the node that took it."""
+    cuts: tuple[Cut, ...] = ()
+    value: float | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -141,10 +166,91 @@ class ZeroGrad(Traced):
 
 
 @dataclass(slots=True, eq=False)
+class GradWrite(Traced):
+    """The .grad of a leaf was replaced or written to, other than by clearing it."""
+
+    leaf: int
+
+
+@dataclass(slots=True, eq=False)
+class HandUpdate(Traced):
+    """A leaf was written to after the program had read its .grad."""
+
+    leaf: int
+
+
+@dataclass(slots=True, eq=False)
 class Use(Traced):
     """An op with a graph took leaves that a detector follows, or something computed from them."""
 
     leaves: frozenset[int]
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    """A model was wrapped in DistributedDataParallel."""
+
+    identity: int
+    stack: Stack
+    names: dict[int, str]
+    """Of the leaves whose gradients it averages, in the order in which it numbers them."""
+    rank: int
+    ranks: int
+    uses: dict[int, "Use"] = field(default_factory=dict)
+    """The last traced op that took each of them."""
+    was_called: bool = False
+    """Whether one was seen to be used inside the wrapper's own forward pass, with grad mode on."""
+
+
+class RegionOp(NamedTuple):
+    """An op of a checkpointed region, or a tensor that one saved."""
+
+    op: str
+    site: Site | None
+    form: str
+    """Its shape and dtype."""
+
+
+class Mismatch(NamedTuple):
+    """The first difference between a checkpointed region and its recomputation."""
+
+    region: Stack
+    forward: RegionOp | None
+    recomputed: RegionOp | None
+
+
+class WrongGradient(NamedTuple):
+    """A custom Function's backward disagrees with a finite difference of its forward."""
+
+    function: "CustomFunction"
+    stack: Stack
+    argument: int
+    given: float | None
+    expected: float
+    """Both are slopes along the direction in which they differ most. None if no gradient was given."""
+    error: float
+    """Relative, over all the directions that were tried."""
+    factor: float | None = None
+    """Set if the gradient is the right one times this."""
+
+
+class CustomFunction(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    """Of its forward, without ctx."""
+    returns: tuple[Site, ...]
+    """Where its backward returns."""
+
+
+class Birth(NamedTuple):
+    """An op of the forward pass gave a NaN or an infinity."""
+
+    stack: Stack
+    op: str
+    value: str
+    operands: list[str]
+    is_inherited: bool = False
+    """An operand had one already, from where the trace does not reach, such as the data."""
 
 
 @dataclass(slots=True)
@@ -158,6 +264,7 @@ class NonFinite:
     operands: list[str]
     """The saved values at the first bad element."""
     in_forward: bool = False
+    birth: Birth | None = None
 
 
 class LongForward:

@@ -1,8 +1,9 @@
-"""The errors of PyTorch's engine, each with what the live process showed when it was raised."""
+"""The errors of autograd, each with what the live process showed when it was raised."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from gradsan.model.events import Call, Cut
+from gradsan.model.events import Birth, Call, CustomFunction, Cut, Mismatch, Replica
 from gradsan.model.graph import Node, Save
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
@@ -60,3 +61,81 @@ class UnusedInput(Failure):
     """Those that it is computed from, or itself."""
     cuts: tuple[Cut, ...] = ()
     """If it does not require grad, those that it comes from."""
+
+
+@dataclass
+class BadGradients(Failure):
+    """The backward of a custom Function gave too many or too few gradients, or one of the wrong form."""
+
+    function: CustomFunction
+    node: Node
+    counts: tuple[int, int] | None = None
+    """Expected and given."""
+    position: int | None = None
+    shapes: tuple[str, str] | None = None
+
+
+@dataclass
+class RecomputeFailed(Failure):
+    """PyTorch found that a checkpointed region had saved other tensors the second time."""
+
+    mismatch: Mismatch | None = None
+    """None if the step was not traced."""
+
+
+@dataclass
+class ReadyTwice(Failure):
+    """DistributedDataParallel got a second gradient for a parameter in one step."""
+
+    replica: Replica
+    leaf: int
+    region: Stack = ()
+    """The reentrant checkpoint that sent it, if one did."""
+
+
+@dataclass
+class Escaped:
+    """An exception from outside any backward call has ended the program, the watched block, the test or the cell."""
+
+    stack: Stack
+
+
+@dataclass
+class Unreduced(Escaped):
+    """DistributedDataParallel still waits for the gradients of the step before."""
+
+    replica: Replica
+    leaves: list[int]
+
+
+@dataclass
+class NonFiniteInput(Escaped):
+    """Something has refused a NaN or an infinity."""
+
+    birth: Birth
+
+
+Refusal = Literal["leaf", "view", "numpy", "deepcopy", "pickle", "inference", "non-scalar", "optimizer", "flag", "out"]
+
+
+@dataclass
+class Suspect:
+    """A tensor that is of the sort that was refused."""
+
+    holders: list[Holder]
+    made: Stack = ()
+    op: str = ""
+    shape: tuple[int, ...] = ()
+    leaf_made: Stack = ()
+    """Where it became a leaf, or the tensor that it is a view of did."""
+    is_weight: bool = False
+    is_operand: bool = False
+    """The library function that raised had it at hand."""
+
+
+@dataclass
+class Refused(Escaped):
+    """Autograd does not allow an operation."""
+
+    refusal: Refusal
+    suspects: list[Suspect]

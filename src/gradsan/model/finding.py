@@ -13,12 +13,19 @@ KINDS = (
     "shared-graph",
     "modified-in-place",
     "no-graph",
+    "forbidden-operation",
+    "checkpoint-mismatch",
+    "unreduced-parameter",
+    "wrong-backward",
     "nan-gradient",
     "graph-leak",
     "stale-graph",
     "constant-gradient",
     "non-leaf-grad",
+    "cut-term",
+    "zero-gradient",
     "untrained-parameter",
+    "step-order",
     "needless-retain",
 )
 """The built-in kinds, likeliest root cause first: a kind often brings on those after it."""
@@ -112,6 +119,16 @@ class Finding:
 
 
 @dataclass(slots=True)
+class Crash:
+    """The exception that ended a process."""
+
+    error: str
+    site: Site | None = None
+    diagnosed: bool = False
+    """Whether a finding explains it."""
+
+
+@dataclass(slots=True)
 class Report:
     findings: list[Finding]
     schema: int = SCHEMA
@@ -124,3 +141,6 @@ class Report:
     silenced: int = 0
     notices: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    crash: Crash | None = None
+    too_short_for: list[str] = field(default_factory=list)
+    """The kinds that take more steps to find than the run had."""

@@ -18,6 +18,8 @@ VIEW_OPS = frozenset(
     | {"Expand", "Alias", "AsStrided", "Unbind", "Split", "SplitWithSizes", "Diagonal", "Unfold", "ViewAsReal"}
     | {"ViewAsComplex", "Conj"}
 )
+LINEAR_OPS = frozenset({"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"})
+SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 
 
 @lru_cache(maxsize=2048)

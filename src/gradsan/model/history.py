@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gradsan.model.events import Call, OptimizerBuilt, ParameterMade, Traced, Update
+from gradsan.model.events import Call, OptimizerBuilt, ParameterMade, Replica, Traced, Update
 from gradsan.model.site import Site, Stack
 
 REMEMBERED = 512
@@ -30,6 +30,11 @@ class History:
     parameters: dict[int, ParameterMade] = field(default_factory=dict)
     grad_reads: set[int] = field(default_factory=set)
     """The leaves whose .grad the user's own code read in a traced step."""
+    last_reads: dict[int, int] = field(default_factory=dict)
+    """For each leaf, how many calls had begun when anything but clipping last read its .grad in a traced step."""
+    replicas: list[Replica] = field(default_factory=list)
+    explained: set[int] = field(default_factory=set)
+    """The leaves whose lack of a gradient some finding accounts for. Detectors add to it."""
     stores: dict[str, Site] = field(default_factory=dict)
     """For a collection of graphs, by name, the line that was seen to add to it."""
 

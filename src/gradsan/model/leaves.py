@@ -1,7 +1,7 @@
 """What the live process tells of leaves: whether they train, and where the program keeps them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from gradsan.model.events import Call
 from gradsan.model.graph import Graph
@@ -22,6 +22,18 @@ class LeafState:
     has_gradient: bool | None = True
     """Whether some element of its .grad is not zero."""
     requires_grad: bool = True
+
+
+class Gradient(NamedTuple):
+    optimizers: frozenset[int]
+    stamp: tuple[int, int] | None
+    """It changes when .grad is replaced or written to, unless through .data. None if .grad is."""
+
+
+class Reply(Protocol):
+    @property
+    def value(self) -> bool | None:
+        """None until a GPU has answered."""
 
 
 class Owner(NamedTuple):

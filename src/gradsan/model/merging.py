@@ -33,5 +33,7 @@ def merge_reports(reports: list[Report]) -> Report:
         backward_calls=sum(report.backward_calls for report in reports),
         steps=max(report.steps for report in reports),
         silenced=max(report.silenced for report in reports),
+        crash=next((report.crash for report in reports if report.crash), None),
+        too_short_for=[kind for kind in reports[0].too_short_for if all(kind in r.too_short_for for r in reports)],
         notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
     )

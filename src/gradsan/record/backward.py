@@ -46,6 +46,7 @@ class Backward:
         call.inputs = frozenset(map(id, self.request.inputs))
         call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
         call.depends = frozenset(map(id, self.leaves()))
+        call.flat = frozenset(nodes.sequence(node) for node in self.running if nodes.is_flat(node))
         marked = [
             metadata for node in self.running if type(node) is not ACCUMULATE_GRAD and (metadata := node.metadata)
         ]

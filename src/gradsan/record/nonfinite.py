@@ -13,6 +13,7 @@ from gradsan._torch.patches import replace
 from gradsan.model.events import NonFinite
 from gradsan.model.graph import op_of
 from gradsan.record.backward import Backward
+from gradsan.record.births import Births, described, first_bad
 
 Gradients = Sequence[torch.Tensor | None]
 Source = tuple[LiveNode, str, list[str], bool]
@@ -24,19 +25,13 @@ _PARTIAL_OPS = frozenset(
 """Those that are not finite for some inputs."""
 
 
-def _first_bad(tensor: torch.Tensor | None) -> tuple[int, ...] | None:
-    if tensor is None or not nodes.has_plain_data(tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
-        return None
-    finite = tensor.detach().isfinite()
-    return None if finite.all() else tuple((~finite).nonzero()[0].tolist())
-
-
 class NonFiniteWatch:
     """It reports the first one only, since all later steps inherit it."""
 
     def __init__(self, emit: Callable[[NonFinite, Backward], None], on_fault: Callable[[str], None]) -> None:
         self.emit, self.on_fault = emit, on_fault
         self.done = self._scaled = False
+        self.births = Births()
 
     def install(self, undo: ExitStack) -> None:
         original = torch.amp.GradScaler.scale
@@ -85,24 +80,27 @@ class _Pass:
     def _follow(self, node: LiveNode, sent: Gradients, received: Gradients) -> None:
         with nodes.unobserved():
             source = self.sources.get(node)
-            if source and all(_first_bad(gradient) is None for gradient in received):
+            if source and all(first_bad(gradient) is None for gradient in received):
                 source = None
             if source and type(node) is ACCUMULATE_GRAD:
                 self._report(source)
             for (target, _), gradient in zip(node.next_functions, sent, strict=False):
-                if target is not None and gradient is not None and (index := _first_bad(gradient)) is not None:
+                if target is not None and gradient is not None and (index := first_bad(gradient)) is not None:
                     source = source or _source(node, gradient, index, self._loss_is_finite())
                     self.sources.setdefault(target, source)
                     if target in self.wanted:
                         self._report(source)
 
     def _loss_is_finite(self) -> bool:
-        return all(_first_bad(output) is None for output in self.backward.request.outputs if torch.is_tensor(output))
+        return all(first_bad(output) is None for output in self.backward.request.outputs if torch.is_tensor(output))
 
     def _report(self, source: Source) -> None:
         self.watch.done = True
         index = (nodes.walk(self.backward.roots) or {})[source[0]]
-        self.watch.emit(NonFinite(self.backward.call, index, *source[1:]), self.backward)
+        losses = [output for output in self.backward.request.outputs if torch.is_tensor(output)]
+        saved = [tensor for _, tensor in _saved(source[0])] * source[3]
+        birth = next(filter(None, map(self.watch.births.of, losses + saved)), None)
+        self.watch.emit(NonFinite(self.backward.call, index, *source[1:], birth), self.backward)
 
 
 def _saved(node: LiveNode) -> list[tuple[str, torch.Tensor]]:
@@ -113,20 +111,17 @@ def _saved(node: LiveNode) -> list[tuple[str, torch.Tensor]]:
 
 
 def _operands(node: LiveNode, shape: torch.Size, index: tuple[int, ...]) -> list[str]:
-    described = []
+    values = []
     for name, tensor in _saved(node):
         label = {"self": "the input", "result": "the result", "other": "the second operand"}.get(name, f"`{name}`")
-        if tensor.numel() == 1 or tensor.shape == shape:
-            described.append(f"{label} is {(tensor if tensor.numel() == 1 else tensor[index]).item():.6g}")
-        elif tensor.is_floating_point() and tensor.numel():
-            described.append(f"{label} goes from {tensor.min().item():.6g} to {tensor.max().item():.6g}")
-    return described + [f"the index is {list(index)}"] * bool(index)
+        values += described(label, tensor, shape, index)
+    return values + [f"the index is {list(index)}"] * bool(index)
 
 
 def _source(node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss_is_finite: bool) -> Source:
     value = "NaN" if gradient[index].isnan() else "infinite"
     # An infinity under a finite loss is a mask, and meant.
-    if not any(t.isnan().any() if loss_is_finite else _first_bad(t) is not None for _, t in _saved(node)):
+    if not any(t.isnan().any() if loss_is_finite else first_bad(t) is not None for _, t in _saved(node)):
         return node, value, _operands(node, gradient.shape, index), False
     # The forward pass had gone wrong already. The nodes below have yet to run, so their saves show where.
     below = sorted(nodes.walk([node]) or (), key=nodes.sequence)
@@ -134,7 +129,7 @@ def _source(node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss
         (other, name, tensor, at)
         for other in below
         for name, tensor in _saved(other)
-        if (at := _first_bad(tensor)) is not None
+        if (at := first_bad(tensor)) is not None
     )
     if not name.startswith("result"):
         makers = (other for other in nodes.walk([first]) or () if other is not first)

@@ -1,17 +1,34 @@
 """Turns each traced call of a torch function into the events that its graph will not show."""
 
+import weakref
 from collections.abc import Callable, Iterable
+from numbers import Integral, Real
 from types import FrameType
 from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
-from gradsan.model.events import Call, Cut, GradModeOff, Reason, RequiresGrad, Traced, Use, Write, ZeroGrad
+from gradsan._torch import nodes, replicas
+from gradsan.model.events import (
+    Call,
+    Constant,
+    Cut,
+    GradModeOff,
+    GradWrite,
+    HandUpdate,
+    Reason,
+    RequiresGrad,
+    Sources,
+    Traced,
+    Use,
+    Write,
+    ZeroGrad,
+)
+from gradsan.model.graph import SUMS, op_of
 from gradsan.model.history import History
 from gradsan.model.site import Stack
 from gradsan.record import stacks
-from gradsan.record.provenance import UNKNOWN, Provenance, Sources, leaves_under, merged
+from gradsan.record.provenance import UNKNOWN, Provenance, leaves_under, merged, terms_under
 from gradsan.record.records import CUTS
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -28,6 +45,8 @@ _REPLACES_VALUES = frozenset({"copy_", "zero_", "fill_", "normal_", "uniform_"})
 _BUILDS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new", "scalar_tensor", "full"})
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__"})
 _DETACHES = frozenset({"detach", "detach_", "data"})
+_CLEARS = frozenset({"zero_", "fill_", "_foreach_zero_"})
+_MOST_REMEMBERED = 100_000
 _SAYS_CONSTANT = _DETACHES | {"sign", "sgn"}
 
 
@@ -60,6 +79,14 @@ class Op:
         return len(self.items) >= _MOST_ITEMS or any(tensor.numel() > _LARGE for tensor in self.tensors[:1])
 
 
+def _constant_in(op: Op, may_be_rebuilt: bool) -> float | None:
+    """The one Python number among the operands, or the value of a tensor that may have been made from one."""
+    found = [item for item in op.items if issubclass(type(item), Real) and not issubclass(type(item), Integral)]
+    if may_be_rebuilt:
+        found += [one for one in op.tensors if not one.requires_grad and one.is_cpu and one.is_floating_point()]
+    return float(found[0]) if len(found) == 1 else None
+
+
 class OpReader:
     def __init__(self, history: History, emit: Callable[[Traced], None]) -> None:
         self.history, self._emit = history, emit
@@ -68,9 +95,15 @@ class OpReader:
         self._switch: GradModeOff | None = None
         self._cuts: dict[object, Cut] = {}
         """Those since the last backward call, so that a line in an inner loop makes one."""
+        self._gradients: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        self._read: dict[int, int] = {}
+        """By the id of its memory, the leaf that each gradient which was read belongs to; and each such leaf."""
+        self.inference: weakref.WeakKeyDictionary[torch.UntypedStorage, Stack] = weakref.WeakKeyDictionary()
+        """Where each inference tensor was made."""
         self._special: dict[str, Callable[[Op, Any, FrameType], None]] = {
             "grad": self._read_grad,
             "grad=": self._set_grad,
+            "data=": self._set_data,
             "requires_grad=": self._set_requires_grad,
             "requires_grad_": self._set_requires_grad,
             "_set_grad_enabled": self._set_grad_mode,
@@ -78,6 +111,10 @@ class OpReader:
 
     def restart(self) -> None:
         self._cuts.clear()
+        self._read.clear()
+        if len(self._gradients) > _MOST_REMEMBERED or len(self.history.last_reads) > _MOST_REMEMBERED:
+            self._gradients.clear()
+            self.history.last_reads.clear()
         self.provenance.forget_escapes()
 
     def forget(self) -> None:
@@ -105,11 +142,14 @@ class OpReader:
             sources = self._sources(name, op, "number", frame)
             if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
                 self.provenance.escape(result, sources)
+        if op.attached and self.history.replicas:
+            self._note_uses(op, frame)
         for output in outputs:
             if not output.requires_grad:
                 self._note_constant(name, op, output, frame)
             elif not op.attached:
-                self.emit(RequiresGrad(stacks.caller(frame)[0], id(output), True, self._carried(name, op).cuts))
+                self.provenance.assign(output, sources := self._carried(name, op))
+                self.emit(RequiresGrad(stacks.caller(frame)[0], id(output), True, sources.cuts))
             elif len(op.attached) < len(op.items) or self.followed:
                 self._note_operands(name, op, output, frame)
 
@@ -128,11 +168,16 @@ class OpReader:
         return merged([sources for sources in found if sources is not UNKNOWN])
 
     def _note_operands(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
-        cuts = self._carried(name, op).cuts
-        if not (cuts or self.followed) or not torch.is_grad_enabled():
+        cuts, guessed = self._carried(name, op)
+        are_numbers = all(tensor.numel() == 1 for tensor in op.tensors)
+        if not (cuts or self.followed or are_numbers) or not torch.is_grad_enabled():
             return
         if (node := nodes.settled_grad_fn(output)) is None:
             return
+        if are_numbers and op_of(node.name()) in SUMS:
+            value = None if cuts else _constant_in(op, bool(guessed))
+            if cuts or guessed or value is not None:
+                self.emit(Constant(stacks.caller(frame)[0], nodes.sequence(node), cuts, value))
         if cuts:
             node.metadata[CUTS] = (*node.metadata.get(CUTS, ()), *cuts)
         if self.followed:
@@ -142,7 +187,20 @@ class OpReader:
                 node.metadata[_FOLLOWED] = leaves
                 self.emit(Use(stacks.caller(frame)[0], leaves))
 
+    def _note_uses(self, op: Op, frame: FrameType) -> None:
+        for replica in self.history.replicas:
+            if leaves := frozenset(key for key in map(id, op.attached) if key in replica.names):
+                use = Use(stacks.caller(frame)[0], leaves, before=self.history.begun)
+                replica.uses.update(dict.fromkeys(leaves, use))
+                replica.was_called |= replicas.is_in_wrapper() and (torch.is_grad_enabled() or self._is_checkpointed)
+
+    @property
+    def _is_checkpointed(self) -> bool:
+        return self._switch is not None and self._switch.library == "torch.utils.checkpoint"
+
     def _note_constant(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
+        if output.is_inference() and (memory := nodes.memory_of(output)) is not None:
+            self.inference.setdefault(memory, stacks.caller(frame)[0])
         is_discrete = not (output.is_floating_point() or output.is_complex())
         reason: Reason = "detach" if name in _DETACHES else "rebuild" if name in _BUILDS else "discrete"
         sources = self._sources(name, op, reason, frame)
@@ -166,12 +224,14 @@ class OpReader:
                 if cut.reason == reason and cut.switch is switch and cut.before == self.history.begun:
                     cut.leaves |= leaves_under(attached)
                     return carried
-        own = Sources((self.cut(reason, name, leaves_under(attached), frame),))
+        own = Sources((cut := self.cut(reason, name, leaves_under(attached), frame),))
+        if len(cut.terms) < _MOST_ITEMS:
+            cut.terms |= terms_under(attached)
         return merged([own, carried] if attached[0] is op.tensors[0] else [carried, own])
 
     def cut(self, reason: Reason, op: str, leaves: frozenset[int], frame: FrameType) -> Cut:
         switch = self._switch if reason == "no-grad" else None
-        stack = switch.stack if switch and switch.library == "torch.utils.checkpoint" else stacks.caller(frame)[0]
+        stack = switch.stack if switch and self._is_checkpointed else stacks.caller(frame)[0]
         if (cut := self._cuts.get(key := (reason, stack))) is None:
             cut = self._cuts[key] = Cut(stack, reason, op, leaves, switch)
             self.emit(cut)
@@ -195,17 +255,43 @@ class OpReader:
         self.emit(
             Write(stacks.caller(frame)[0], name, nodes.storage_of(tensor)[0], torch.is_grad_enabled(), through_data)
         )
+        memory = nodes.memory_of(tensor)
+        if (known := self._gradients.get(id(memory))) and known[0]() is memory:
+            stack, is_whole = stacks.caller(frame)[0], tensor.nbytes == nodes.storage_of(tensor)[1]
+            self.emit(
+                ZeroGrad(stack, frozenset({known[1]})) if name in _CLEARS and is_whole else GradWrite(stack, known[1])
+            )
+        else:
+            self._note_update(tensor, frame)
+
+    def _note_update(self, tensor: torch.Tensor, frame: FrameType) -> None:
+        if leaf := self._read.pop(id(nodes.memory_of(tensor)), None) or self._read.pop(id(tensor), None):
+            self.emit(HandUpdate(stacks.caller(frame)[0], leaf))
+
+    def _set_data(self, op: Op, result: None, frame: FrameType) -> None:
+        if op.tensors:
+            self._note_update(op.tensors[0], frame)
 
     def _read_grad(self, op: Op, gradient: Any, frame: FrameType) -> None:
-        if gradient is None or not op.tensors or frame.f_globals.get("__name__", "").startswith("torch."):
+        reader = frame.f_globals.get("__name__", "")
+        if gradient is None or not op.tensors or reader == "torch.nn.utils.clip_grad":
             return
-        self.history.grad_reads.add(id(op.tensors[0]))
+        self.history.last_reads[leaf := id(op.tensors[0])] = self.history.begun
+        if reader.startswith("torch."):
+            return
+        self.history.grad_reads.add(leaf)
+        own, memory = nodes.memory_of(op.tensors[0]), nodes.memory_of(gradient) if type(gradient) in PLAIN else None
+        if own is not None and memory is not None:
+            self._gradients[id(memory)] = weakref.ref(memory), leaf
+            self._read[id(own)] = self._read[leaf] = leaf
         if call := next((call for call in reversed(self.history.calls) if call.accumulates), None):
             self.note_gradients(call, [gradient], stacks.caller(frame)[0])
 
     def _set_grad(self, op: Op, result: None, frame: FrameType) -> None:
         if op.tensors and op.items[1] is None:
             self.emit(ZeroGrad(stacks.caller(frame)[0], frozenset({id(op.tensors[0])})))
+        elif op.tensors:
+            self.emit(GradWrite(stacks.caller(frame)[0], id(op.tensors[0])))
 
     def _set_requires_grad(self, op: Op, result: Any, frame: FrameType) -> None:
         if not op.tensors or (tensor := op.tensors[0]).requires_grad == bool(op.attached):

@@ -6,22 +6,19 @@ float or an array cannot carry it: a float is known again by its identity, and a
 
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 
 from gradsan._torch import nodes
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
-from gradsan.model.events import Cut
+from gradsan.model.events import Sources
+from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, op_of
 
 MOST_CUTS = 12
 _MOST_NUMBERS, _MOST_NODES = 2000, 50_000
+_MOST_TERMS = 24
+_SCALES = LINEAR_OPS | VIEW_OPS | {"Mul", "Div"}
 _LEAVES = "gradsan.leaves"
-
-
-class Sources(NamedTuple):
-    cuts: tuple[Cut, ...] = ()
-    guessed: tuple[Cut, ...] = ()
 
 
 UNKNOWN = Sources()
@@ -68,6 +65,8 @@ class Provenance:
     def escape(self, value: object, sources: Sources) -> None:
         for cut in sources.cuts:
             cut.escaped = True
+            if type(value) is float:
+                cut.total = (cut.total or 0.0) + value
         self._last_escape = Sources((), sources.cuts + sources.guessed)
         if type(value) is float:
             if len(self._by_number) > _MOST_NUMBERS:
@@ -85,6 +84,16 @@ class Provenance:
         self._by_memory = {
             key: known for key, known in self._by_memory.items() if [cut.reason for cut in known[1].cuts] == ["frozen"]
         }
+
+
+def terms_under(tensors: Iterable[torch.Tensor]) -> frozenset[float]:
+    """The sequence numbers of their nodes, and of those that these only add up or scale."""
+    found = [node for node in map(nodes.settled_grad_fn, tensors) if node is not None]
+    for node in found:
+        if len(found) < _MOST_TERMS and op_of(node.name()) in _SCALES:
+            below = [other for other, _ in nodes.edges(node) if other is not None]
+            found += below if len(below) == 1 or op_of(node.name()) in LINEAR_OPS else ()
+    return frozenset(nodes.sequence(node) for node in found if type(node) is not ACCUMULATE_GRAD)
 
 
 def leaves_under(tensors: Iterable[torch.Tensor]) -> frozenset[int]:

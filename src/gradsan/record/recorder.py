@@ -6,16 +6,17 @@ times as dear. So the calls of a loop that is known to repeat are only logged, a
 
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import calls, compiler, nodes, origins
+from gradsan._torch import calls, compiler, nodes, origins, replicas
 from gradsan._torch.nodes import LiveNode, next_sequence
-from gradsan.model.events import Call, LongForward, Update
+from gradsan.model.events import Call, LongForward, Replica, Update
 from gradsan.model.history import History
 from gradsan.model.site import Stack
 from gradsan.record import stacks, workers
@@ -27,7 +28,7 @@ from gradsan.record.sampler import BATCH, Sampler
 from gradsan.record.steps import StepCounter
 from gradsan.record.tracer import Tracer
 
-_MOST_LINES = 64
+_MOST_LINES, _MOST_REPLICAS = 64, 16
 
 
 class Listener(Protocol):
@@ -55,7 +56,7 @@ class Recorder:
         """For each way to a backward call, one that came by it."""
         self._log: list[tuple[Any, ...]] = []
 
-    def start(self, *, parameters: bool) -> list[str]:
+    def start(self, *, parameters: bool, wrappers: bool) -> list[str]:
         """Gives what it cannot do with this PyTorch."""
         self.active, self._origins, undo = True, origins.choose(), self.undo
         callbacks = (Recorder.backward_begins, Recorder.backward_ends, self.nodes.note)
@@ -66,6 +67,7 @@ class Recorder:
             "see backward calls, so it will find nothing": lambda: calls.observe_backward(self, undo),
             "see optimizers": lambda: calls.observe_optimizers(self, undo),
             "see new parameters": lambda: calls.observe_parameters(self._parameter_made, undo) if parameters else None,
+            "see DDP": lambda: replicas.observe(self._wrapped, undo) if wrappers else None,
             "trace": self.tracer.start,
         }
         undo.callback(self.tracer.stop)
@@ -82,6 +84,16 @@ class Recorder:
         self.active = False
         self.undo.close()
         self._origins.leave.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For passes that gradsan runs itself."""
+        was_active, self.active = self.active, False
+        try:
+            with self.tracer.paused():
+                yield
+        finally:
+            self.active = was_active
 
     def give_up(self) -> None:
         """Called while an exception of gradsan's own is being handled, on any thread and perhaps inside an op."""
@@ -145,6 +157,8 @@ class Recorder:
         if (bool(self._running[-1].numbers) if call.nested else sampler.walks(call)) or self.releasing or is_doubtful:
             with nodes.unobserved():
                 backward.walk(history)
+                if call.traced:
+                    self.tracer.note_rewrapped(call, backward.leaves())
                 if is_doubtful and backward.numbers:
                     backward.note_freed()
         self.listener.backward_begins(backward)
@@ -198,6 +212,15 @@ class Recorder:
                 with nodes.hidden_from_modes():
                     self.listener.event(self.optimizers.note_parameter(parameter, frame))
                     self.tracer.note_parameter(parameter, data, frame)
+        except Exception:
+            self.give_up()
+
+    def _wrapped(self, wrapper: torch.nn.Module, frame: FrameType) -> None:
+        try:
+            if self.active:
+                with nodes.hidden_from_modes():
+                    replica = Replica(id(wrapper), stacks.caller(frame)[0], *replicas.describe(wrapper))
+                self.history.replicas[:] = [*self.history.replicas[-_MOST_REPLICAS:], replica]
         except Exception:
             self.give_up()
 
@@ -256,7 +279,9 @@ class Recorder:
             update = Update(number, before, self.steps.note_update(), stacks.site_at(code, instruction), sequence)
             self.history.updates.append(update)
             self.history.stepping.add(number)
-            self.listener.event(update)
+            calls = self.history.calls
+            if before == self.history.begun and (not calls or calls[-1].was_walked):
+                self.listener.event(update)
 
     def _tick(self, frame: FrameType) -> None:
         if self.active:

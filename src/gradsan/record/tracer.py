@@ -1,6 +1,7 @@
 """Switches the trace on for the steps that the sampler picks. A fault of its own ends the trace, and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch.optim import Optimizer
 
 from gradsan._torch import calls, functions, nodes
-from gradsan.model.events import Call, RequiresGrad, Traced, ZeroGrad
+from gradsan.model.events import Call, RequiresGrad, Sources, Traced, ZeroGrad
 from gradsan.model.history import History
 from gradsan.record import stacks
+from gradsan.record.births import Births
 from gradsan.record.ops import PLAIN, Op, OpReader
 from gradsan.record.optimizers import parameters_of
-from gradsan.record.provenance import UNKNOWN, Sources, leaves_under
+from gradsan.record.provenance import UNKNOWN, leaves_under
 from gradsan.record.sampler import LARGE_OP, Sampler
 
 
@@ -24,8 +26,22 @@ class Tracer:
         self.sampler, self._on_fault = sampler, on_fault
         self.ops = OpReader(history, emit)
         self.is_wanted = False
+        self.births: Births | None = None
         self._watch = functions.FunctionWatch(self)
         self._is_whole = False
+
+    @property
+    def is_on(self) -> bool:
+        return self._watch.is_on
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self._watch.suspend()
+        try:
+            yield
+        finally:
+            if was_running:
+                self._watch.resume()
 
     def start(self) -> None:
         if self.is_wanted and self._watch.start():
@@ -65,6 +81,15 @@ class Tracer:
     def sources_of(self, value: Any) -> Sources:
         return self.ops.provenance.of(value) if type(value) in PLAIN else UNKNOWN
 
+    def note_rewrapped(self, call: Call, leaves: list[torch.Tensor]) -> None:
+        found = ((id(leaf), self.sources_of(leaf)) for leaf in leaves if type(leaf) is torch.Tensor)
+        # A cut of the leaf itself shares its memory, and says nothing of where it came from.
+        call.rewrapped = {
+            key: sources
+            for key, sources in found
+            if any(sources) and not any(key in cut.leaves for part in sources for cut in part)
+        }
+
     def note_parameter(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
         if self._watch.is_on and type(data) in PLAIN and not functions.is_transformed():
             cuts = self.sources_of(data).cuts
@@ -92,6 +117,8 @@ class Tracer:
         try:
             with nodes.hidden_from_modes():
                 self.ops.read(name, op, result, frame)
+                if self.births:
+                    self.births.read(name, op, result, frame)
         except Exception:
             self._give_up()
 

@@ -105,9 +105,9 @@ def _finding(finding: Finding) -> str:
 
 
 def report_page(report: Report) -> str:
-    notices = "".join(f"<p>{_plain(notice)}</p>" for notice in report.notices)
+    notices = "".join(f'<section role="alert">{_plain(one)}</section>' for one in text.caveats(report) + report.notices)
     summary = text.plain([text.summary_line(report)]).removeprefix("gradsan: ")
-    return _document(summary, "".join(map(_finding, report.findings)) + notices)
+    return _document(summary, notices + "".join(map(_finding, report.findings)))
 
 
 def picture_page(picture: Picture) -> str:

@@ -90,6 +90,21 @@ def finding_lines(finding: Finding) -> list[Line]:
     return [*lines, [], [(f"  more: gradsan explain {finding.kind}", "dim")]]
 
 
+def caveats(report: Report) -> list[str]:
+    """Why a lack of findings may not mean that all is well. Notices say so too."""
+    crash, status = report.crash, report.exit_status
+    if not report.processes or (crash.diagnosed if crash else status and any(one.raises for one in report.findings)):
+        return []
+    if crash and crash.error != "KeyboardInterrupt":
+        return [f"the run crashed{f' at {crash.site}' * bool(crash.site)} with {crash.error}"]
+    ended = f"was stopped by signal {-status}" if status and status < 0 else f"ended with status {status}"
+    return [f"the run {ended}"] * bool(status) + too_short(report.steps, report.too_short_for)
+
+
+def too_short(steps: int, kinds: list[str]) -> list[str]:
+    return [f"a run of {count(steps, 'step')} is too short to rule out {listing(kinds, len(kinds))}"] * bool(kinds)
+
+
 def summary_line(report: Report) -> Line:
     if not report.processes and report.command:
         advice = (
@@ -102,8 +117,11 @@ def summary_line(report: Report) -> Line:
     found = ", ".join(count(number, noun) for number, noun in amounts if number) or "no findings"
     if report.silenced:
         found += f", {report.silenced} silenced"
+    is_clean = not (report.findings or report.notices or caveats(report))
+    if not report.findings and (report.notices or report.exit_status):
+        found += " in the part that was checked"
     watched = f"{count(report.backward_calls, 'backward call')} in {count(report.processes, 'process', 'processes')}"
-    return [("gradsan: ", "bold"), (found, "bold" if report.findings else "green"), (f"; watched {watched}", "")]
+    return [("gradsan: ", "bold"), (found, "green" if is_clean else "bold"), (f"; watched {watched}", "")]
 
 
 def notice_line(notice: str) -> Line:
@@ -112,7 +130,8 @@ def notice_line(notice: str) -> Line:
 
 def report_lines(report: Report) -> list[Line]:
     lines = [line for finding in report.findings for line in [*finding_lines(finding), []]]
-    return [*lines, *map(notice_line, report.notices), summary_line(report)]
+    warnings = [notice_line(words) for words in caveats(report) + report.notices]
+    return [*warnings, *[[]] * bool(warnings and lines), *lines, summary_line(report)]
 
 
 def plain(lines: list[Line]) -> str:

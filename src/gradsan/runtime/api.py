@@ -8,7 +8,7 @@ from types import TracebackType
 from torch.optim import Optimizer
 
 from gradsan._torch import calls, nodes
-from gradsan.inspect import holders
+from gradsan.inspect import crashes, holders
 from gradsan.kinds import registry
 from gradsan.model.events import Call
 from gradsan.model.finding import Finding
@@ -60,11 +60,13 @@ class _Inner(Ledger):
 class Watch:
     """What gradsan.watch() gives."""
 
-    def __init__(self, *, nan: bool, ignore: Iterable[str], trace: bool) -> None:
-        self._nan, self._trace = nan, trace
+    def __init__(self, *, nan: bool, ignore: Iterable[str], trace: bool, verify: bool) -> None:
+        self._nan, self._trace, self._verify = nan, trace, verify
         self._ignored = registry.checked([ignore] if isinstance(ignore, str) else list(ignore))
         self._ledger = _Inner(self._ignored, None)
         self._session: Session | None = None
+        self.too_short_for: list[str] = []
+        """The kinds that take more steps to find than the block had."""
 
     @property
     def findings(self) -> Findings:
@@ -76,7 +78,7 @@ class Watch:
             raise RuntimeError("this watch is already running; call gradsan.watch() for another")
         outer = current.session()
         self._ledger = _Inner(self._ignored, outer.ledger if outer else None)
-        self._session = Session(self._ledger, nan=self._nan, trace=self._trace)
+        self._session = Session(self._ledger, nan=self._nan, trace=self._trace, verify=self._verify)
         stacks.forget()
         current.push(self._session)
         return self
@@ -84,6 +86,9 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         session, self._session = self._session, None
         assert session is not None
+        if isinstance(error, Exception):
+            session.explain_crash(error)
+        self.too_short_for = session.too_short_for()
         current.pop(session, "block" if error is None or isinstance(error, SystemExit) else "cut short")
         if error is None:
             self._ledger.note_progress()
@@ -101,45 +106,34 @@ class Watch:
     __repr__ = __str__
 
 
-def watch(nan: bool = False, ignore: Iterable[str] = (), trace: bool = False) -> Watch:
+def watch(nan: bool = False, ignore: Iterable[str] = (), trace: bool = False, verify: bool = False) -> Watch:
     """Watches a `with` block as `gradsan run` watches a program.
 
     The diagnosis of an error is a note on PyTorch's own exception, warnings go to standard error, and
-    both are in `.findings`. `nan` also looks for the first NaN of a backward pass; `ignore` names kinds;
-    `trace` traces every step, and not only a sample of them.
+    both are in `.findings`. `nan` also looks for the first NaN; `ignore` names kinds;
+    `trace` traces every step, and not only a sample of them; `verify` checks the backward of custom Functions.
     """
-    return Watch(nan=nan, ignore=ignore, trace=trace)
+    return Watch(nan=nan, ignore=ignore, trace=trace, verify=verify)
 
 
 def diagnose(error: BaseException) -> Findings:
-    """Explains an error of backward() or grad() that is being handled, or was kept, as far as its traceback tells."""
+    """Explains an error of autograd that is being handled, or was kept, as far as its traceback tells."""
     if not isinstance(error, BaseException):
         raise TypeError(f"diagnose() takes the exception that PyTorch raised, not {type(error).__name__}")
-    cause: BaseException | None = error
-    for _ in range(8):  # libraries wrap errors in their own
-        if isinstance(cause, RuntimeError) and (findings := _diagnose(cause)):
+    for cause in crashes.chain(error):
+        if findings := vars(cause).get(_DIAGNOSIS) or (isinstance(cause, RuntimeError) and _diagnose(cause)):
             return Findings(findings)
-        cause = cause and (cause.__cause__ or cause.__context__)
-    return Findings()
+    return Findings(Session(_Inner((), Ledger())).explain_crash(error))
 
 
 def _diagnose(error: RuntimeError) -> list[Finding]:
-    if known := vars(error).get(_DIAGNOSIS):
-        return list(known)
-    entries = []
-    trace = error.__traceback__
-    while trace is not None:
-        entries.append(trace)
-        trace = trace.tb_next
     request = calls.request_in([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
     if request is None:
         return []
     stacks.forget()
-    own = [entry for entry in reversed(entries) if stacks.is_users_frame(entry.tb_frame)]
-    stack = tuple(stacks.site_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in own)
-    frames = [entry.tb_frame for entry in own] + stacks.users_frames(entries[0].tb_frame.f_back or sys._getframe())  # noqa: SLF001
-    call = Call(0, 0, stack, request.accumulates, request.retains, request.creates)
-    backward, session = Backward(call, request, entries[0].tb_frame), Session(_Inner((), Ledger()))
+    call = Call(0, 0, crashes.stack_of(error), request.accumulates, request.retains, request.creates)
+    backward, session = Backward(call, request, crashes.entries(error)[-1].tb_frame), Session(_Inner((), Ledger()))
+    frames = crashes.users_frames(error) + stacks.users_frames(sys._getframe())  # noqa: SLF001
     backward.frames = frames
     with nodes.unobserved():
         for link in holders.search(frames, holders.QUESTION).instances(Optimizer):

@@ -1,19 +1,21 @@
 """The answers to a detector's questions. One is made for each hook, since it holds the user's objects."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
 
 import torch
 
+from gradsan._torch import nodes
 from gradsan.inspect import held_graphs, holders, members, places, snapshot
-from gradsan.inspect.leaves import Leaves
+from gradsan.inspect.leaves import Leaves, any_gradient
 from gradsan.inspect.reruns import Reruns
 from gradsan.inspect.snapshot import Snapshot
 from gradsan.kinds.interface import Ending
 from gradsan.model.finding import Finding
 from gradsan.model.held import Keeper
-from gradsan.model.leaves import LeafState, Place, StaleNodes
+from gradsan.model.leaves import Gradient, LeafState, Place, Reply, StaleNodes
 from gradsan.model.scene import Scene
 from gradsan.record import stacks, workers
 from gradsan.record.backward import Backward
@@ -87,10 +89,28 @@ class LiveContext:
             scene.search_gave_up, scene.attached = self.heap.gave_up, snapshot.attached_identifiers(self.heap)
         return scene
 
-    def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
+    @cached_property
+    def _filled(self) -> list[torch.Tensor]:
         filled = self._backward and self._backward.call.leaves
-        reached = [leaf for leaf in self.backward.leaves() if id(leaf) in filled] if filled else []
-        return self._instruments.leaves.states(reached, wait=wait, may_read_grad=self._sampler.is_single_threaded)
+        return [leaf for leaf in self.backward.leaves() if id(leaf) in filled] if filled else []
+
+    @cached_property
+    def _with_readable_grad(self) -> list[torch.Tensor]:
+        held = [one for some in self._instruments.recorder.optimizers.held().values() for one in some]
+        return [one for one in held + self._filled if one.is_leaf] if self._sampler.is_single_threaded else []
+
+    def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
+        return self._instruments.leaves.states(self._filled, wait=wait, may_read_grad=self._sampler.is_single_threaded)
+
+    def gradients(self) -> dict[int, Gradient]:
+        owners, found = self._instruments.recorder.optimizers.owners(), {}
+        for leaf in self._with_readable_grad:
+            stamp = None if (grad := leaf.grad) is None else (id(grad), nodes.version(grad))
+            found[id(leaf)] = Gradient(owners.get(id(leaf), frozenset()), stamp)
+        return found
+
+    def has_gradient(self, leaves: Collection[int]) -> Reply:
+        return any_gradient([leaf for leaf in self._with_readable_grad if id(leaf) in leaves])
 
     def places(self, leaves: set[int]) -> dict[int, Place] | None:
         found = places.places(self.heap, leaves)
@@ -123,7 +143,10 @@ class LiveContext:
     def walk_in(self, step: int) -> None:
         self._sampler.walk_in(step)
 
+    def trace_next(self) -> None:
+        self._sampler.trace_after(self.history.step)
+
     def follow(self, leaves: frozenset[int]) -> None:
         self._instruments.recorder.tracer.ops.followed = leaves
         if leaves:
-            self._sampler.trace_after(self.history.step)
+            self.trace_next()

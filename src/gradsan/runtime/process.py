@@ -1,9 +1,12 @@
 """Watching a process that `gradsan run` started, or that one of those did."""
 
 import atexit
+import functools
 import json
 import os
 import sys
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import util
@@ -11,8 +14,10 @@ from typing import Any
 
 import torch
 
+from gradsan.inspect import crashes
 from gradsan.model.codec import decode, encode
-from gradsan.model.finding import Finding
+from gradsan.model.finding import Crash, Finding
+from gradsan.model.site import innermost
 from gradsan.model.trial import Orders
 from gradsan.runtime import current
 from gradsan.runtime.ledger import Ledger
@@ -51,18 +56,43 @@ def _ranks() -> list[int]:
     return [int(os.environ["RANK"])] if os.environ.get("RANK", "").isdigit() else []
 
 
+def _observe_exit(crashed: Callable[[BaseException], None]) -> None:
+    """torch.multiprocessing and hydra catch the program's exception, and exit with a status while they handle it."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def exit_(status: Any = None, /) -> Any:
+        if status and isinstance(error := sys.exc_info()[1], Exception):
+            crashed(error)
+        original(status)
+
+    sys.exit = exit_
+
+
 def start(settings: dict[str, Any]) -> Callable[[], None]:
     """Gives what concludes the watch, which is also called when the process ends."""
     spool = Spool(settings["spool"], settings["ignore"])
     trial = Trial(decode(Orders, settings["trial"]), spool) if "trial" in settings else None
-    session = Session(spool, nan=settings["nan"], trace=settings["trace"], also=[trial] if trial else [])
+    session = Session(spool, **settings["flags"], also=[trial] if trial else [])
     if trial:
         trial.session = session
-    spool.publish("started", torch=str(torch.__version__), python=sys.version.split()[0])
+    spool.publish("started", torch=str(torch.__version__), python=sys.version.split()[0], least=session.least_steps)
     current.push(session)
 
+    reported: list[Crash] = []
+
+    def crashed(error: BaseException) -> None:
+        if not reported:
+            text = traceback.format_exception_only(error)[0].strip().partition("\n")[0][:200]
+            reported.append(Crash(text, innermost(crashes.stack_of(error)), bool(session.explain_crash(error))))
+            spool.publish("crash", crash=encode(reported[0]), time=time.time())
+
     def conclude() -> None:
-        session.conclude("cut short" if hasattr(sys, "last_value") else "finished")
+        # A worker of multiprocessing ends while its exception is still on its way.
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        if error is not None and not isinstance(error, SystemExit):
+            crashed(error)
+        session.conclude("cut short" if reported else "finished")
 
     def in_child() -> None:
         session.calls_before_fork, spool.raised = session.history.begun, []
@@ -71,6 +101,7 @@ def start(settings: dict[str, Any]) -> Callable[[], None]:
     def finish_with_worker(_: object) -> None:
         util.Finalize(None, conclude, exitpriority=0)
 
+    _observe_exit(crashed)
     atexit.register(conclude)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)

@@ -6,14 +6,17 @@ from types import FrameType
 
 import torch
 
-from gradsan._torch import nodes
-from gradsan.inspect import failures, holders, snapshot
+from gradsan._torch import checkpoints, nodes
+from gradsan.inspect import crashes, failures, holders, snapshot
 from gradsan.inspect.grad_reads import GradReads
 from gradsan.inspect.leaves import Leaves
+from gradsan.inspect.recomputation import Recomputations
 from gradsan.inspect.reruns import Reruns
+from gradsan.inspect.verification import Verifier
 from gradsan.kinds import registry
 from gradsan.kinds.interface import Detector, Ending
-from gradsan.model.events import NonFinite, ParameterMade, Traced
+from gradsan.model.events import Mismatch, NonFinite, ParameterMade, Replica, Traced, WrongGradient
+from gradsan.model.failures import Failure, RecomputeFailed
 from gradsan.model.finding import Finding
 from gradsan.model.history import History
 from gradsan.model.leaves import NonLeafGradRead
@@ -29,25 +32,38 @@ from gradsan.runtime.ledger import Ledger
 
 class Session:
     def __init__(
-        self, ledger: Ledger, *, nan: bool = False, trace: bool = False, also: Iterable[Detector] = ()
+        self,
+        ledger: Ledger,
+        *,
+        nan: bool = False,
+        trace: bool = False,
+        verify: bool = False,
+        also: Iterable[Detector] = (),
     ) -> None:
         self.ledger, self.history, self.fault = ledger, History(), ledger.fault
         self.calls_before_fork = 0
-        detectors = [*registry.start(ledger.ignored, {"nan"} if nan else (), self.fault), *also]
+        detectors = [*registry.start(ledger.ignored, ["nan"] * nan + ["verify"] * verify, self.fault), *also]
         self._dispatcher = Dispatcher(detectors, ledger, self.fault)
-        sampler, needs = Sampler(every_step=trace), self._dispatcher.needs
+        self.least_steps = {one.kind: one.least_steps for one in detectors if one.least_steps}
+        needs = self._dispatcher.needs
+        sampler = Sampler(every_step=trace or needs(NonFinite))
         sampler.may_batch &= not any(detector.every_call for detector in detectors)
         self.recorder = Recorder(self.history, sampler, self)
-        self.recorder.tracer.is_wanted = needs(Traced)
+        self.recorder.tracer.is_wanted = needs(Traced) or needs(NonFinite)
         self._leaves, stores = Leaves(self.recorder.optimizers), StoreFinder(self.history.stores)
         self._instruments = Instruments(self.recorder, ledger, self._leaves, Reruns(sampler), stores)
         self._grad_reads = GradReads(self.event, self.fault) if needs(NonLeafGradRead) else None
         self._nonfinite = NonFiniteWatch(self._event_in, self.fault) if needs(NonFinite) else None
+        self.recorder.tracer.births = self._nonfinite.births if self._nonfinite else None
+        is_verifying = verify and needs(WrongGradient)
+        self._verifier = Verifier(self.event, self.recorder.paused, ledger.notice) if is_verifying else None
+        self._regions = Recomputations(lambda: self.recorder.tracer.is_on, self.fault) if needs(Mismatch) else None
 
     def start(self) -> None:
-        for ability in self.recorder.start(parameters=self._dispatcher.needs(ParameterMade)):
+        needs = self._dispatcher.needs
+        for ability in self.recorder.start(parameters=needs(ParameterMade), wrappers=needs(Replica)):
             self.ledger.notice(f"with torch {torch.__version__} gradsan cannot {ability}")
-        for source in filter(None, [self._grad_reads, self._nonfinite]):
+        for source in filter(None, [self._grad_reads, self._nonfinite, self._verifier, self._regions]):
             source.install(self.recorder.undo)
         self.recorder.undo.callback(self._instruments.stores.stop)
 
@@ -61,6 +77,9 @@ class Session:
                 self._dispatcher.call("on_end", seen)
         self._report_progress()
 
+    def too_short_for(self) -> list[str]:
+        return [kind for kind, least in self.least_steps.items() if self.history.step < least]
+
     def backward_begins(self, backward: Backward) -> None:
         self.ledger.note_progress()
         if self._grad_reads:
@@ -69,12 +88,16 @@ class Session:
             self._dispatcher.call("on_backward", LiveContext(self._instruments, backward), backward.call)
             if self._nonfinite:
                 self._nonfinite.attach(backward)
+            if self._regions and backward.call.nested:
+                self._regions.nested_call_begins(backward)
             if backward.numbers:
                 if self.recorder.sampler.names_holders(backward.call):
                     snapshot.remember_holders(holders.search(backward.frames, holders.GLANCE))
                 self._report_progress()
 
     def backward_ends(self, backward: Backward, error: BaseException | None) -> None:
+        for mismatch in self._regions.silent_mismatches() if self._regions and error is None else ():
+            self.event(mismatch)
         if error is None and backward.numbers:
             with nodes.unobserved():
                 self._leaves.note_walk(backward)
@@ -87,7 +110,26 @@ class Session:
         seen = LiveContext(self._instruments, backward)
         with nodes.unobserved():
             failure = failures.describe(error, seen, self.recorder, self._dispatcher.needs)
+            if self._regions and type(failure) is Failure and checkpoints.is_mismatch(error):
+                failure = RecomputeFailed(backward.call, self._regions.cause_of_error())
             return self._dispatcher.call("on_error", seen, failure)
+
+    def explain_crash(self, error: BaseException) -> list[Finding]:
+        """For an exception that has ended the program, or what was watched of it."""
+        try:
+            self.recorder.settle()
+            for cause in crashes.chain(error):
+                if known := self.ledger.diagnosis_of(cause):
+                    return known
+                with nodes.unobserved():
+                    if failure := crashes.describe(cause, self.recorder):
+                        seen = LiveContext(self._instruments, None)
+                        seen.frames = crashes.users_frames(cause)
+                        self.ledger.note_error(cause, found := self._dispatcher.call("on_error", seen, failure))
+                        return found
+        except Exception:
+            self.fault("explaining an exception")
+        return []
 
     def event(self, event: object, frame: FrameType | None = None) -> None:
         if isinstance(event, self._dispatcher.heard):

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from gradsan.model.events import Call
-from gradsan.model.graph import VIEW_OPS, Graph, Leaf, Node
+from gradsan.model.graph import LINEAR_OPS, SUMS, VIEW_OPS, Graph, Leaf, Node
 
-LINEAR_OPS = frozenset({"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"})
-SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _KEEPS_A_WEIGHT = VIEW_OPS | {"ToCopy"}
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
-from gradsan.kinds.common import losses, unwatched
+from gradsan.kinds.common import unwatched
 from gradsan.kinds.common.reuse import Reuse
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model import plan
 from gradsan.model.events import Call
 from gradsan.model.failures import FreedGraph
 from gradsan.model.finding import Finding
-from gradsan.model.graph import VIEW_OPS, Node, State
+from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, Node, State
 from gradsan.model.scene import Scene
 from gradsan.source import order
 
@@ -105,9 +105,7 @@ def _is_one_step(reuse: Reuse) -> bool:
     """Whether a loop of backward calls with no update between them serves one step: rows of a Jacobian, or heads."""
     graph, frontier = reuse.scene.graph, set(reuse.frontier)
     new = [node for node in graph.below(graph.root_nodes, lambda n: n not in frontier) if node not in frontier]
-    if not reuse.scene.call.accumulates or all(
-        node.op in VIEW_OPS | losses.LINEAR_OPS | {"Index", "Mul"} for node in new
-    ):
+    if not reuse.scene.call.accumulates or all(node.op in VIEW_OPS | LINEAR_OPS | {"Index", "Mul"} for node in new):
         return True
     return bool(reuse.scene.owners) and _is_made_in_outer_loop(reuse)
 

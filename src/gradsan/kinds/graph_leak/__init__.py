@@ -36,14 +36,14 @@ Not reported, because one backward() then uses them all:
 
 from collections.abc import Iterable
 
-from gradsan.kinds.graph_leak.spent import SpentGraphs
+from gradsan.kinds.graph_leak.spent import STEPS_AT_EXIT, SpentGraphs
 from gradsan.kinds.graph_leak.unused import UnusedGraphs
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.events import Call, CellEnd, LongForward
 
 
 class GraphLeak(Detector):
-    kind, needs = "graph-leak", (LongForward, CellEnd)
+    kind, needs, least_steps = "graph-leak", (LongForward, CellEnd), STEPS_AT_EXIT
 
     def __init__(self) -> None:
         self.unused = UnusedGraphs()

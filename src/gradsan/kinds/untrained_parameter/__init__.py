@@ -49,17 +49,19 @@ from gradsan.model.finding import Finding
 from gradsan.model.leaves import LeafState
 from gradsan.model.site import Stack
 
-ENOUGH_STEPS = 12
-REMADE_STEPS = 5
+FIRST_STEPS, ENOUGH_STEPS = 3, 12
+"""What is plain after the first steps is held as a suspicion, for a run that ends early. It is judged again later."""
+REMADE_STEPS = 3
 CERTAIN_AFTER = 3000
 _MOST_FLAGS = 10_000
 
 
 class UntrainedParameter(Detector):
-    kind, needs = "untrained-parameter", (ParameterMade, Cut, RequiresGrad)
+    kind, needs, least_steps = "untrained-parameter", (ParameterMade, Cut, RequiresGrad), FIRST_STEPS
 
     def __init__(self) -> None:
         self.judged: set[int] = set()
+        self.glanced: set[int] = set()
         self.flags: dict[int, RequiresGrad] = {}
         self.followed: dict[int, int] = {}
         """The leaves that no call reaches, each with the step in which a trace of it was asked for."""
@@ -85,7 +87,9 @@ class UntrainedParameter(Detector):
             leaves = seen.leaves()
             yield from self._review(leaves, seen)
             yield from self._find_remade(call, leaves, seen)
-            yield from self._find_untrained(call, leaves, seen)
+            self._follow_unreached(call, leaves, seen)
+            yield from self._find_untrained(call, leaves, seen, ENOUGH_STEPS)
+            yield from self._find_untrained(call, leaves, seen, FIRST_STEPS)
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:
         if seen.ending == "cut short":  # their turn may have been yet to come
@@ -107,7 +111,7 @@ class UntrainedParameter(Detector):
         for key, (finding, since) in list(self.suspects.items()):
             leaf = leaves.get(key)
             was_reached = key in self.followed and leaf and (leaf.first_step or leaf.has_gradient)
-            if leaf and (leaf.changed or was_reached or not leaf.requires_grad):
+            if key in seen.history.explained or (leaf and (leaf.changed or was_reached or not leaf.requires_grad)):
                 yield Retraction(self.suspects.pop(key)[0])
             elif step >= since + CERTAIN_AFTER:
                 del self.suspects[key]
@@ -129,30 +133,38 @@ class UntrainedParameter(Detector):
                 if len(steps) == REMADE_STEPS and not (is_updated_by_hand or is_rewrapped) and history.stepping:
                     yield wording.remade(made, Census(leaves, history))
 
-    def _find_untrained(self, call: Call, leaves: dict[int, LeafState], seen: Context) -> Iterable[Verdict]:
-        history, step = seen.history, call.step
-        open_ = [
-            leaf for key, leaf in leaves.items() if key not in self.judged and leaf.requires_grad and not leaf.changed
-        ]
-        missed = [leaf for leaf in open_ if leaf.optimizers & history.stepping and leaf.has_gradient is False]
-        if new := {leaf.identity: step for leaf in missed if leaf.identity not in self.followed}:
-            self.followed |= new
-        if new or all(step > since + 1 for since in self.followed.values()):
-            seen.follow(frozenset(new))
+    def _open(self, leaves: dict[int, LeafState], seen: Context) -> list[LeafState]:
+        closed = self.judged | seen.history.explained
+        return [leaf for key, leaf in leaves.items() if key not in closed and leaf.requires_grad and not leaf.changed]
+
+    def _follow_unreached(self, call: Call, leaves: dict[int, LeafState], seen: Context) -> None:
+        missed = [leaf for leaf in self._open(leaves, seen) if leaf.optimizers and leaf.has_gradient is False]
+        new = {leaf.identity: call.step for leaf in missed if leaf.identity not in self.followed}
+        self.followed |= new
+        recent = frozenset(leaf.identity for leaf in missed if call.step <= self.followed[leaf.identity] + 1)
+        if new or not recent:
+            seen.follow(recent)
+
+    def _find_untrained(
+        self, call: Call, leaves: dict[int, LeafState], seen: Context, patience: int
+    ) -> Iterable[Verdict]:
+        history, step, is_early = seen.history, call.step, patience < ENOUGH_STEPS
+        open_ = [leaf for leaf in self._open(leaves, seen) if leaf.changed is False]
+        open_ = [leaf for leaf in open_ if not (is_early and leaf.identity in self.glanced)]
         built = {number: one.step for number, one in history.optimizers.items()}
-        missed = [leaf for leaf in missed if leaf.changed is False and step > self.followed[leaf.identity] + 1]
-        missed = [leaf for leaf in missed if all(step >= built.get(n, 0) + ENOUGH_STEPS for n in leaf.optimizers)]
+        missed = [leaf for leaf in open_ if leaf.optimizers & history.stepping and leaf.has_gradient is False]
+        missed = [leaf for leaf in missed if step > self.followed[leaf.identity] + 1]
+        missed = [leaf for leaf in missed if all(step >= built.get(n, 0) + patience for n in leaf.optimizers)]
         waited = [
-            leaf for leaf in open_ if leaf.first_step and step >= max(leaf.first_step + ENOUGH_STEPS - 2, ENOUGH_STEPS)
+            leaf for leaf in open_ if leaf.first_step and step >= max(leaf.first_step + max(patience - 2, 2), patience)
         ]
-        still = [
-            leaf
-            for leaf in waited
-            if leaf.changed is False and leaf.has_gradient and leaf.identity in (call.leaves or ())
-        ]
+        still = [leaf for leaf in waited if leaf.has_gradient and leaf.identity in (call.leaves or ())]
         if not (still or missed) or not (history.stepping or any(leaf.changed for leaf in leaves.values())):
             return
-        self.judged.update(leaf.identity for leaf in still + missed)
+        keys = {leaf.identity for leaf in still + missed}
+        (self.glanced if is_early else self.judged).update(keys)
+        for key in () if is_early else keys & self.suspects.keys():
+            yield Retraction(self.suspects.pop(key)[0])
         if (places := seen.places(set(leaves))) is None:
             return
         census = Census(leaves, history, places, {leaf.identity for leaf in missed}, self.flags)
@@ -161,13 +173,15 @@ class UntrainedParameter(Detector):
             found += [(g, unreached.judge(g, census, [*self.joins.values()])) for g in census.groups(missed)]
         for group, finding in found:
             if finding:
-                yield from self._accuse(group, finding, census, seen)
+                yield from self._accuse(group, finding, census, seen, is_early)
 
-    def _accuse(self, group: Group, finding: Finding, census: Census, seen: Context) -> Iterable[Verdict]:
+    def _accuse(
+        self, group: Group, finding: Finding, census: Census, seen: Context, is_early: bool
+    ) -> Iterable[Verdict]:
         key = group.leaves[0].identity
-        if seen.leaves(wait=True)[key].changed:  # a GPU's last answer is some steps old
+        if not is_early and seen.leaves(wait=True)[key].changed:  # a GPU's last answer is some steps old
             return
-        if group.leaves[0].first_step and (group.is_hidden or census.has_orphans):
+        if not is_early and group.leaves[0].first_step and (group.is_hidden or census.has_orphans):
             yield finding
         else:
             self.suspects[key] = finding, seen.history.step

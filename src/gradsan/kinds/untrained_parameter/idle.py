@@ -48,10 +48,10 @@ class Position:
 
 
 def judge(group: Group, census: Census, seen: Context, cut_into_loss: set[int]) -> Finding | None:
-    if group.in_eval_mode:
+    if group.in_eval_mode or group.leaves[0].optimizers:  # an optimizer that never steps is for step-order
         return None
     position = Position(seen.scene(named=False).graph, group.identities, census.trained)
-    is_plain_fault = group.is_hidden or census.has_orphans or (group.leaves[0].optimizers and not group.is_copy)
+    is_plain_fault = group.is_hidden or census.has_orphans
     if not is_plain_fault and _may_be_meant(group, census, position, cut_into_loss):
         return None
     return wording.idle(group, census, position.users[0].stack if position.users else ())

@@ -48,10 +48,7 @@ def remade(made: ParameterMade, census: Census) -> Finding:
 
 def idle(group: Group, census: Census, used: Stack) -> Finding:
     names, leaf, optimizer = _names(group, used), group.leaves[0], _only_optimizer(census)
-    if leaf.optimizers:
-        problem, summary = "its optimizer never steps", "Call step() on its optimizer too."
-        optimizer = census.optimizer(leaf.optimizers)
-    elif group.place.is_copy:
+    if group.place.is_copy:
         problem = "it is a copy of a parameter, which parameters() does not find"
         summary = "Cast or move the values first, and wrap them in nn.Parameter last."
     elif group.is_hidden:

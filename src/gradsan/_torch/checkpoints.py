@@ -1,0 +1,69 @@
+"""Being told what a checkpointed region saves, the first time and when it is computed again."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils import checkpoint
+
+from gradsan._torch import compiler
+from gradsan._torch.patches import replace
+
+OnSave = Callable[[torch.Tensor], None]
+_MISMATCHES = ("have different metadata", "different number of tensors was saved", "trying to save more tensors")
+
+
+def is_mismatch(error: BaseException) -> bool:
+    return isinstance(error, checkpoint.CheckpointError) and any(words in str(error) for words in _MISMATCHES)
+
+
+def observe_saves(
+    forward: Callable[[Any], OnSave | None], recomputation: Callable[[Any], OnSave | None], undo: ExitStack
+) -> None:
+    """For regions that are not reentrant. Both get an object that lives as long as the region, and may not raise."""
+
+    def observed(hooks: Any, begins: Callable[[Any], OnSave | None]) -> None:
+        original = hooks.__init__
+
+        def initialise(self: Any, region: Any, *arguments: Any, **options: Any) -> None:
+            original(self, region, *arguments, **options)
+            if on_save := begins(region() if callable(region) else region):
+                pack = self.pack_hook
+
+                def pack_observed(tensor: torch.Tensor) -> Any:
+                    on_save(tensor)
+                    return pack(tensor)
+
+                compiler.hide(pack_observed)
+                self.pack_hook = pack_observed
+
+        compiler.hide(initialise)
+        replace(undo, hooks, "__init__", initialise)
+
+    observed(checkpoint._checkpoint_hook, forward)
+    observed(checkpoint._recomputation_hook, recomputation)
+
+
+def observe_reentrant(ran: Callable[[Any, Any], None], undo: ExitStack) -> None:
+    """`ran` gets the region's node and its outputs, after the forward pass."""
+    original: Callable[..., Any] = checkpoint.CheckpointFunction.forward
+
+    @functools.wraps(original)
+    def forward(node: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            outputs = original(node, *arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        ran(node, outputs)
+        return outputs
+
+    compiler.hide(forward, callees=False)
+    compiler.hide(ran)
+    replace(undo, checkpoint.CheckpointFunction, "forward", staticmethod(forward))
+
+
+def is_reentrant(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is checkpoint.CheckpointFunction

@@ -1,0 +1,127 @@
+"""The words and edits for each wrong order."""
+
+import ast
+
+from gradsan.edits import text
+from gradsan.kinds.step_order.accounts import BY_HAND, Cycle, Wipe
+from gradsan.model.events import Call
+from gradsan.model.finding import Edit, Event, Finding, Fix
+from gradsan.model.site import Site, Stack, innermost
+from gradsan.model.words import count, listing
+from gradsan.source import files, naming, syntax
+from gradsan.source.excerpts import event
+
+
+def _statement(site: Site | None) -> ast.stmt | None:
+    return syntax.statement(node) if (node := files.node_at(site)) else None
+
+
+def _optimizer(site: Site | None) -> list[str]:
+    """`optimizer` in `optimizer.step()` and in `scaler.step(optimizer)`."""
+    call = files.node_at(site)
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "step"):
+        return []
+    is_scaled = call.args and "scale" in syntax.identifier(call.func.value).lower()
+    return [syntax.text(call.args[0] if is_scaled else call.func.value)]
+
+
+def _finding(message: str, names: list[str], events: list[Event], origin: Site | None, why: str, fix: Fix) -> Finding:
+    trigger = next((one.site for one in reversed(events) if one.label == "filled"), None)
+    return Finding("step-order", message, "warning", names, origin, trigger, [fix], events, why)
+
+
+def _filled(call: Call) -> Event:
+    return event("filled", innermost(call.stack), call.step)
+
+
+def _stepped(cycle: Cycle) -> Event:
+    return event("stepped", cycle.update.site, cycle.update.step)
+
+
+def _whose(layers: list[str]) -> str:
+    return listing(f"`{name}`" for name in layers) or "its parameters"
+
+
+def _clearing(cycle: Cycle, before: Call | None) -> list[list[Edit | None]]:
+    step, names = _statement(cycle.update.site), _optimizer(cycle.update.site)
+    if step is None or not names:
+        return []
+    beside = [syntax.statement(node) for node in syntax.nodes_at(before.stack if before else ())]
+    first = next((one for one in beside if one in syntax.block(step)), None)
+    ahead = [[text.insert_before(first, f"{names[0]}.zero_grad()")]] if first else []
+    return [*ahead, [text.insert_after(step, f"{names[0]}.zero_grad()")]]
+
+
+def never_cleared(cycle: Cycle, layers: list[str]) -> Finding:
+    names, calls = _optimizer(cycle.update.site), cycle.calls
+    summary = f"Call {names[0]}.zero_grad() once for each step." if names else "Call zero_grad() once for each step."
+    if cycle.update.optimizer == BY_HAND:
+        summary = "Set .grad to None after each update."
+    single = calls[-1] if len({call.stack for call in calls}) == len(calls) else None
+    patches = text.patches(*_clearing(cycle, single))
+    fix = Fix("zero-grad", summary, "Each step then follows its own gradient only.", patches)
+    message = f"the gradients of {_whose(layers)} are not cleared, so each step also follows the earlier ones"
+    why = "backward() adds to .grad, and step() leaves it as it is."
+    return _finding(message, names + layers, [_filled(calls[-1]), _stepped(cycle)], cycle.update.site, why, fix)
+
+
+def _moved(moved: Site | None, anchor: Site | None) -> list[Edit | None]:
+    """To just after the anchor."""
+    statement, place = _statement(moved), _statement(anchor)
+    if not isinstance(statement, ast.Expr) or place is None or syntax.scope(statement) is not syntax.scope(place):
+        return [None]
+    return [text.delete(statement), text.insert_after(place, *text.lines_of(statement))]
+
+
+def _cleared(wipe: Wipe) -> list[Event]:
+    return [event("cleared", wipe.by.stack[0], point=True)] if wipe.by and wipe.by.stack else []
+
+
+def empty_step(cycle: Cycle, *, is_step_early: bool) -> Finding:
+    wipe, step = cycle.wipes[-1], cycle.update.site
+    cleared, names = _cleared(wipe), _optimizer(step)
+    if is_step_early or not cleared:
+        origin, problem, summary = step, "it comes before backward()", "Call step() after backward()."
+        problem = problem if is_step_early else "they are cleared between backward() and step()"
+        edits = _moved(step, innermost(wipe.call.stack)) if is_step_early else [None]
+    else:
+        origin, problem = cleared[0].site, "zero_grad() comes between backward() and step()"
+        summary, edits = "Call zero_grad() after step(), or before backward().", _moved(origin, step)
+    fix = Fix("reorder", summary, "The weights then follow their gradients.", text.patches(edits))
+    message = f"{f'`{names[0]}.step()`' if names else 'step()'} never has gradients to follow: {problem}"
+    why = "Each gradient is cleared before any step has used it, so nothing is learned."
+    return _finding(message, names, [_filled(wipe.call), *cleared, _stepped(cycle)], origin, why, fix)
+
+
+def thrown_away(cycle: Cycle, wipes: list[Wipe]) -> Finding:
+    cleared, step = _cleared(wipes[-1]), cycle.update.site
+    origin, total = cleared[0].site if cleared else step, len(wipes) + len(cycle.calls)
+    effect = "Each step then follows the sum of all its gradients."
+    fix = Fix("reorder", "Call zero_grad() only after step().", effect, text.patches(_moved(origin, step)))
+    message = f"zero_grad() throws away {len(wipes)} of the {count(total, 'gradient')} that each step should add up"
+    events = [_filled(wipes[-1].call), *cleared, _filled(cycle.calls[-1]), _stepped(cycle)]
+    return _finding(message, _optimizer(step), events, origin, "Only the last backward() before a step counts.", fix)
+
+
+def foreign(cycle: Cycle, call: Call, layers: list[str]) -> Finding:
+    own, names = cycle.calls[-1], _optimizer(cycle.update.site)
+    summary = f"Clear the gradients of {_whose(layers)} just before the backward() at {innermost(own.stack)}."
+    fix = Fix(
+        "zero-grad", summary, "The step then follows its own loss only.", text.patches(*_clearing(cycle, own)[:-1])
+    )
+    message = (
+        f"the step of {_whose(layers)} also follows the loss at {innermost(call.stack)}, which is another optimizer's"
+    )
+    why = "backward() fills the .grad of every network that the loss goes through, and that one was not cleared since."
+    return _finding(
+        message, names + layers, [_filled(call), _filled(own), _stepped(cycle)], cycle.update.site, why, fix
+    )
+
+
+def never_steps(built: Stack, call: Call, layers: list[str]) -> Finding:
+    names = naming.assigned_names(built)
+    message = f"{f'`{names[0]}`' if names else 'an optimizer'} never steps, though {_whose(layers)} get gradients"
+    fix = Fix("reorder", "Call its step() after backward().", "The weights then follow their gradients.")
+    events = [event("optimizer", innermost(built)), _filled(call)]
+    why = "backward() only fills .grad. It is step() that changes the weights."
+    return _finding(message, names + layers, events, innermost(call.stack), why, fix)

@@ -1,0 +1,161 @@
+"""unreduced-parameter: DDP waits for a gradient that never comes, gets one twice, or is bypassed.
+
+DistributedDataParallel averages each parameter's gradient over the ranks, exactly once in each step. If
+a parameter gets none on some rank, the next forward pass raises "Expected to have finished reduction".
+
+The mistake:
+
+    net = nn.Linear(2, 1)
+    net.spare = nn.Linear(2, 1)
+    model = nn.parallel.DistributedDataParallel(net)
+    for x in torch.randn(3, 4, 2):
+        model(x).sum().backward()
+
+The fix uses the layer, removes it, or freezes it before the model is wrapped:
+
+    net = nn.Linear(2, 1)
+    net.spare = nn.Linear(2, 1).requires_grad_(False)
+    model = nn.parallel.DistributedDataParallel(net)
+    for x in torch.randn(3, 4, 2):
+        model(x).sum().backward()
+
+"Marked as ready twice" comes from a reentrant checkpoint around weights that are used twice in a step:
+pass use_reentrant=False. Training through `model.module` raises nothing, but averages nothing either.
+
+Not reported, because DDP was told to look for such parameters in each step:
+
+    net = nn.Linear(2, 1)
+    net.spare = nn.Linear(2, 1)
+    model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    for x in torch.randn(3, 4, 2):
+        model(x).sum().backward()
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gradsan.edits import calls
+from gradsan.kinds.common import cuts
+from gradsan.kinds.common.suspicions import Suspicion, Suspicions
+from gradsan.kinds.interface import Context, Detector, Verdict
+from gradsan.model.events import Call, Cut, Replica
+from gradsan.model.failures import ReadyTwice, Unreduced
+from gradsan.model.finding import Finding, Fix
+from gradsan.model.history import History
+from gradsan.model.site import divergence, innermost
+from gradsan.model.words import listing
+from gradsan.source import files
+from gradsan.source.excerpts import event
+
+KIND = "unreduced-parameter"
+ENOUGH_STEPS, CERTAIN_AFTER = 2, 48
+
+
+class UnreducedParameter(Detector):
+    kind, needs = KIND, (Replica, Unreduced, ReadyTwice, Cut)
+
+    def __init__(self) -> None:
+        self.bypasses: Counter[Replica] = Counter()
+        """How many traced calls have reached a model whose wrapper has never run."""
+        self.judged: set[Replica] = set()
+        self.suspicions = Suspicions()
+
+    def on_error(self, failure: Unreduced | ReadyTwice, seen: Context) -> Iterable[Verdict]:
+        if isinstance(failure, ReadyTwice):
+            return [_twice(failure)]
+        return [_waiting(failure, seen.history)] if failure.leaves else []
+
+    def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
+        history = seen.history
+        for replica in history.replicas if call.traced and call.accumulates else ():
+            reached = (call.leaves or frozenset()) & replica.uses.keys()
+            if reached and replica.ranks > 1 and not replica.was_called:
+                self.bypasses[replica] += 1
+                if replica not in self.judged and self.bypasses[replica] >= ENOUGH_STEPS and _is_trained(reached, seen):
+                    self.judged.add(replica)
+                    self.suspicions.append(_suspicion(replica, call, reached, history))
+        return self.suspicions.review(call.step)
+
+    def on_end(self, seen: Context) -> Iterable[Verdict]:
+        return self.suspicions.review(0)
+
+
+def _is_trained(leaves: frozenset[int], seen: Context) -> bool:
+    return any(leaf.optimizers & seen.history.stepping for key, leaf in seen.leaves().items() if key in leaves)
+
+
+def _names(replica: Replica, leaves: Iterable[int]) -> list[str]:
+    return [replica.names[key] for key in leaves]
+
+
+def _waiting(failure: Unreduced, history: History) -> Finding:
+    replica, leaves = failure.replica, failure.leaves
+    names, last = _names(replica, leaves), next((call for call in reversed(history.calls) if not call.nested), None)
+    since = history.step_began(last) if last else 0
+    use, made = replica.uses.get(leaves[0]), history.parameters.get(leaves[0])
+    taken = [cut for cut in history.traced(Cut, since) if leaves[0] in cut.leaves]
+    cut = next((cut for cut in taken if last and cut in last.cuts), None)
+    summary = "Use it in every step, or freeze or remove it before the model is wrapped."
+    if cut:
+        reason, events, summary = cuts.sentence(cut), cuts.events(cut), cuts.remedy(cut)
+    elif last and not last.traced:
+        reason, events = (
+            "the loss did not reach it",
+            [event("last seen", innermost(use.stack), point=True)] if use else [],
+        )
+    elif use and use.before >= since:
+        reason, events = "its result did not go into the loss", [event("used", innermost(use.stack), point=True)]
+        summary = "Let its result count in the loss, or freeze or remove it before the model is wrapped."
+    elif use:
+        reason, events = "this step skipped it", [event("skipped", innermost(use.stack), point=True)]
+    else:
+        reason, events = "the forward pass does not use it", []
+    events = events or [event("made", innermost(made.stack if made else replica.stack), point=True)]
+    message = f"DDP waits on rank {replica.rank} for the gradient of {listing(f'`{n}`' for n in names)}: {reason}"
+    result = Finding(KIND, message, "error", names[:5], events[-1].site, innermost(failure.stack))
+    result.events = [*events, *([event("ran", innermost(last.stack), last.step)] if last else [])]
+    result.events.append(event("failed", result.trigger))
+    result.evidence = "inferred" if last and not last.traced else None
+    result.why = "Each rank must give a gradient for every parameter before any of them can go on."
+    other = "If it is meant to sit out some steps, pass find_unused_parameters=True to DDP."
+    result.fixes = [Fix("reconnect", summary), Fix("register", other, "That costs a walk of the graph in each step.")]
+    return result
+
+
+def _twice(failure: ReadyTwice) -> Finding:
+    replica, call = failure.replica, failure.call
+    names, use = _names(replica, [failure.leaf]), replica.uses.get(failure.leaf)
+    origin = innermost(failure.region or (use.stack if use else call.stack))
+    reason = "a reentrant checkpoint sends one of its own" if failure.region else "it gets one more after DDP's own"
+    message = f"DDP gets two gradients for `{names[0]}` on rank {replica.rank} in one step: {reason}"
+    result = Finding(KIND, message, "error", names, origin, innermost(call.stack))
+    result.events = [event("used", origin, point=True), event("failed", result.trigger, call.step)]
+    result.why = "DDP sends a gradient to the other ranks as soon as it has one, and cannot add to it later."
+    if failure.region:
+        effect = "One pass then covers all uses of the parameter."
+        patches = calls.non_reentrant([failure.region])
+        result.fixes = [Fix("non-reentrant", "Pass use_reentrant=False to checkpoint().", effect, patches)]
+    else:
+        summary = "Use the parameter inside the model's forward(), and call backward() once for each forward pass."
+        result.fixes = [Fix("reconnect", summary, "DDP then averages the sum of its gradients.")]
+    return result
+
+
+def _suspicion(replica: Replica, call: Call, reached: frozenset[int], history: History) -> Suspicion:
+    leaves = [key for key in replica.names if key in reached]
+    stack = replica.uses[leaves[0]].stack
+    parting = divergence(stack, call.stack)
+    outside = stack[parting[0] if parting else -1 :]
+    origin = next((site for site in stack if ".module" in files.line_at(site)), innermost(outside))
+    message = "the model is trained without going through DDP, so the ranks drift apart"
+    result = Finding(KIND, message, "warning", _names(replica, leaves[:1]), origin, innermost(call.stack))
+    result.events = [event("wrapped", innermost(replica.stack)), event("bypassed", origin, point=True)]
+    result.events.append(event("ran", result.trigger, call.step))
+    result.why = "DDP averages gradients only after its own forward pass. Each rank here trains a model of its own."
+    summary = "Call the wrapper itself, and not its .module or a method of that."
+    result.fixes = [Fix("reconnect", summary, "All ranks then follow the same gradient.")]
+
+    def is_disproved() -> bool:  # a program that reads the gradients may be averaging them itself
+        return replica.was_called or not reached.isdisjoint(history.grad_reads)
+
+    return Suspicion(result, is_disproved, call.step + CERTAIN_AFTER)
