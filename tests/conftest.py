@@ -29,3 +29,16 @@ def each_way(request, monkeypatch):
     """Of being told that a node was made."""
     monkeypatch.setenv("GRADSAN_ORIGINS", request.param)
     assert type(origins.choose()) is {"anomaly": origins.AnomalyMode, "hook": origins.CreationHook}[request.param]
+
+
+@pytest.fixture
+def line(tmp_path):
+    return lambda marker: support.line_of(tmp_path / "main.py", marker)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

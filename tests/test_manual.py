@@ -10,14 +10,16 @@ from gradsan.model.finding import KINDS
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_mistake_fix_and_look_alike(kind, watched):
+def test_mistake_fix_and_look_alike(kind, watched, request):
+    if kind == "unreduced-parameter":
+        request.getfixturevalue("one_rank")
     page = registry.manual(kind)
     mistake, fix, look_alike = re.findall(r":\n\n((?:    .*\n)+)", page)
     assert page.startswith(f"{kind}: ")
     assert "\nNot reported" in page
-    assert watched(mistake, nan=True).kinds == [kind]
+    assert watched(mistake, nan=True, verify=True).kinds == [kind]
     for program in (fix, look_alike):
-        outcome = watched(program, nan=True)
+        outcome = watched(program, nan=True, verify=True)
         assert (outcome.error, outcome.kinds) == (None, [])
 
 

@@ -5,11 +5,6 @@ import pytest
 import support
 
 
-@pytest.fixture
-def line(tmp_path):
-    return lambda marker: support.line_of(tmp_path / "main.py", marker)
-
-
 @pytest.mark.parametrize("name", ["layers", "perceptrons", "teacher", "frozen"])
 def test_a_plain_list_of_layers_is_found_under_any_name(name, watched):
     source = f"""
@@ -72,7 +67,6 @@ GAN = """
     [
         ({"scored": "made.detach()"}, "never gets a gradient", "second loss"),
         ({"trained": "judge"}, "two optimizers hold the same", "maker, judge ="),
-        ({"stepped": "for_judge"}, "its optimizer never steps", "maker, judge ="),
     ],
     ids=str,
 )

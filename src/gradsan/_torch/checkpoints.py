@@ -9,6 +9,7 @@ import torch
 from torch.utils import checkpoint
 
 from gradsan._torch import compiler
+from gradsan._torch.functions import FunctionWatch, Observer
 from gradsan._torch.patches import replace
 
 OnSave = Callable[[torch.Tensor], None]
@@ -44,6 +45,22 @@ def observe_saves(
 
     observed(checkpoint._checkpoint_hook, forward)
     observed(checkpoint._recomputation_hook, recomputation)
+
+
+def observe_recomputation(region: Any, observer: Observer) -> None:
+    """Traces the region's next run. A backward pass is not traced otherwise, and its nodes get no lines."""
+    original = region.recompute_fn
+
+    def recompute(*arguments: Any) -> Any:
+        region.recompute_fn, watch = original, FunctionWatch(observer)
+        watch.is_on = True
+        watch.resume()
+        try:
+            return original(*arguments)
+        finally:
+            watch.suspend()
+
+    region.recompute_fn = recompute
 
 
 def observe_reentrant(ran: Callable[[Any, Any], None], undo: ExitStack) -> None:

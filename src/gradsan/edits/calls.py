@@ -90,6 +90,7 @@ def gradient_as_value(stack: Stack, read: ast.Attribute) -> list[Patch]:
 def non_reentrant(stacks: list[Stack]) -> list[Patch]:
     found = [node for stack in stacks for node in syntax.nodes_at(stack) if isinstance(node, ast.Call)]
     calls = [call for call in found if syntax.calls(call, "checkpoint", "checkpoint_sequential")]
+    calls = [call for call in calls if syntax.keyword(call, "use_reentrant") or all(k.arg for k in call.keywords)]
     return text.patches([set_keyword(call, "use_reentrant", "False") for call in calls])
 
 

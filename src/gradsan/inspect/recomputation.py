@@ -1,9 +1,10 @@
 """Compares checkpointed regions with their recomputation, in the steps that are traced."""
 
+import bisect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -14,7 +15,7 @@ from gradsan._torch import checkpoints, compiler, nodes
 from gradsan.inspect.device import Answer
 from gradsan.model.events import Mismatch, RegionOp
 from gradsan.model.graph import op_of
-from gradsan.model.site import Stack, innermost
+from gradsan.model.site import Site, Stack, innermost
 from gradsan.model.words import dimensions
 from gradsan.record import stacks
 from gradsan.record.backward import Backward
@@ -33,6 +34,21 @@ class Pass:
     samples: list[torch.Tensor | None] = field(default_factory=list)
     """Some values of each tensor that it saved."""
     logged: set[int] = field(default_factory=set)
+    calls: list[tuple[int, Site | None]] = field(default_factory=list)
+    """For a recomputation: each call of a torch function, with the next sequence number at that time."""
+
+    def before(self, name: str, arguments: object, options: object) -> None:
+        with suppress(Exception):  # the op then has no line
+            self.calls.append((nodes.next_sequence(), innermost(stacks.caller(sys._getframe())[0])))  # noqa: SLF001
+
+    def after(self, name: str, token: object, result: object, frame: object) -> None:
+        pass
+
+    def _describe(self, node: nodes.LiveNode) -> RegionOp:
+        place = bisect.bisect(self.calls, nodes.sequence(node), key=lambda call: call[0])
+        record, shape = None if self.calls else record_of(node), nodes.output_shape(node)
+        site = self.calls[place - 1][1] if place else innermost(record.stack) if record else None
+        return RegionOp(op_of(node.name()), site, "" if shape is None else _form(nodes.output_forms(node)[0]))
 
     def note(self, saved: torch.Tensor) -> RegionOp:
         """Logs the ops that led to a saved tensor, and then that tensor."""
@@ -43,22 +59,16 @@ class Pass:
                 continue
             if (number := nodes.sequence(node)) >= self.start and number not in self.logged:
                 self.logged.add(number)
-                new[number] = _describe(node)
+                new[number] = self._describe(node)
                 waiting += [other for other, _ in nodes.edges(node)]
         here = innermost(stacks.caller(sys._getframe())[0])  # noqa: SLF001
         self.ops += [*(new[number] for number in sorted(new)), RegionOp("", here, _form(saved))]
-        return _describe(made) if made is not None and nodes.sequence(made) >= self.start else self.ops[-1]
+        return self._describe(made) if made is not None and nodes.sequence(made) >= self.start else self.ops[-1]
 
 
 def _form(value: Any) -> str:
     shape = None if getattr(value, "is_nested", False) else value.shape
     return f"{dimensions(shape)} {str(value.dtype).removeprefix('torch.')}"
-
-
-def _describe(node: nodes.LiveNode) -> RegionOp:
-    record, shape = record_of(node), nodes.output_shape(node)
-    form = "" if shape is None else _form(nodes.output_forms(node)[0])
-    return RegionOp(op_of(node.name()), innermost(record.stack) if record else None, form)
 
 
 def _sample(tensor: torch.Tensor, *, is_output: bool = False) -> torch.Tensor | None:
@@ -121,6 +131,9 @@ class Recomputations:
         if not self._is_on or region is None or (first := self._passes.get(region)) is None:
             return None
         self._latest = first, (second := Pass(first.stack))
+        if self.is_traced():
+            with self._guarded():
+                checkpoints.observe_recomputation(region, second)
 
         def on_save(tensor: torch.Tensor) -> None:
             with self._guarded():

@@ -11,6 +11,7 @@ The mistake:
     for x in torch.randn(5, 3):
         (weight @ x + penalty).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 The fix depends on what the value comes from. If that is being trained through it, as here, compute
 the value in every step. detach() would silence the error and switch the penalty off:
@@ -21,6 +22,7 @@ the value in every step. detach() would silence the error and switch the penalty
         penalty = weight.pow(2).sum()
         (weight @ x + penalty).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 If the value is data or a target (features of a fixed network, the output of an earlier training),
 detach it. retain_graph=True is wrong either way: the value would never follow the weights.

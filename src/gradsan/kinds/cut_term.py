@@ -185,7 +185,7 @@ def _finding(term: Term, layers: list[str], lost: frozenset[int]) -> Finding:
     cut, call = term.cut, term.call
     names = cuts.names(cut) or naming.assigned_names(term.added or (), loosely=True)
     subject = (
-        f"{quoted(names, 'a term')} is {'added to' if term.added is not None else 'in'} the loss without its graph"
+        f"{quoted(names, 'a term')} is {'added to' if term.added is not None else 'in'} the loss and trains nothing"
     )
     result = Finding("cut-term", f"{subject}: {cuts.sentence(cut)}", names=names, origin=innermost(cut.stack))
     result.trigger, result.evidence = innermost(call.stack), "observed" if term.is_observed else "inferred"

@@ -1,4 +1,4 @@
-"""nan-gradient: an op made a NaN or an infinity that reached a weight, or made the loss raise. Needs --nan.
+"""nan-gradient: an op made a NaN or an infinity that reached the loss or a weight. Needs --nan.
 
 The loss can be finite while a derivative is not: sqrt() and norm-like formulas at 0, log() at 0,
 acos() at 1. torch.where does not help, because both branches are differentiated and 0 * NaN is NaN.
@@ -64,7 +64,7 @@ class NanGradient(Detector):
     def on_event(self, event: NonFinite, seen: Context) -> Iterable[Verdict]:
         if event.birth is None:
             return [_finding(seen.scene(), event)]
-        return [_born(event.birth, call_event("reached", seen.scene(named=False)), "reaches the gradients")]
+        return [_born(event.birth, call_event("reached", seen.scene(named=False)), "gets into the backward pass")]
 
     def on_error(self, failure: NonFiniteInput, seen: Context) -> Iterable[Verdict]:
         return [_born(failure.birth, event("refused", innermost(failure.stack)), "makes a later line raise")]

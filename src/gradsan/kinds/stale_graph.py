@@ -12,6 +12,7 @@ The mistake:
     for x in torch.randn(5, 3):
         (weight @ x + penalty).backward(retain_graph=True)
         optimizer.step()
+        optimizer.zero_grad()
 
 The fix computes it in every step, which makes retain_graph=True needless:
 
@@ -21,6 +22,7 @@ The fix computes it in every step, which makes retain_graph=True needless:
         penalty = weight.clone().pow(2).sum()
         (weight @ x + penalty).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 Not reported, because a view shares the weight's memory and follows it:
 
@@ -30,6 +32,7 @@ Not reported, because a view shares the weight's memory and follows it:
     for x in torch.randn(5, 2):
         (square @ x).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 """
 
 from collections.abc import Iterable

@@ -114,7 +114,9 @@ class ZeroGradient(Detector):
         if lost:
             history.explained |= lost
             names = parameters.layer_names(lost, places, op.stack)
-            finding = _finding(seen.scene(named=False), op, names, parameters.phrase(names, lost))
+            finding = _finding(
+                seen.scene(named=False), op, names, parameters.phrase(parameters.layer_names(lost, places), lost)
+            )
             objection = seen.has_gradient(lost)  # a hook may have given them one
             self.suspicions.append(Suspicion(finding, lambda: lost <= self.live, call.step + CERTAIN_AFTER, objection))
 

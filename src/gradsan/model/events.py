@@ -255,7 +255,7 @@ class Birth(NamedTuple):
 
 @dataclass(slots=True)
 class NonFinite:
-    """A gradient that is not finite reached a leaf in the call under way."""
+    """In the call under way, the loss is not finite, or a gradient that is not has reached a leaf."""
 
     call: Call
     node: int

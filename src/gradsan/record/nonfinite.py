@@ -10,13 +10,13 @@ import torch
 from gradsan._torch import compiler, nodes, saves
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan._torch.patches import replace
-from gradsan.model.events import NonFinite
+from gradsan.model.events import Birth, NonFinite
 from gradsan.model.graph import op_of
 from gradsan.record.backward import Backward
 from gradsan.record.births import Births, described, first_bad
 
 Gradients = Sequence[torch.Tensor | None]
-Source = tuple[LiveNode, str, list[str], bool]
+Source = tuple[LiveNode, str, list[str], bool, Birth | None]
 """The node, and the other fields of the event."""
 _PARTIAL_OPS = frozenset(
     {"Sqrt", "Rsqrt", "Pow", "Log", "Log2", "Log10", "Log1P", "Div", "Reciprocal", "Exp", "Acos", "Asin", "Atanh"}
@@ -48,7 +48,13 @@ class NonFiniteWatch:
         if backward.call.nested or self.done:
             return
         scaled, self._scaled = self._scaled, False
-        if not scaled:
+        if scaled:
+            return
+        losses = (output for output in backward.request.outputs if torch.is_tensor(output) and output.requires_grad)
+        if birth := next(filter(None, map(self.births.of, losses)), None):
+            self.done = True
+            self.emit(NonFinite(backward.call, 0, birth.value, [], True, birth), backward)
+        else:
             _Pass(self, backward).attach()
 
 
@@ -86,7 +92,7 @@ class _Pass:
                 self._report(source)
             for (target, _), gradient in zip(node.next_functions, sent, strict=False):
                 if target is not None and gradient is not None and (index := first_bad(gradient)) is not None:
-                    source = source or _source(node, gradient, index, self._loss_is_finite())
+                    source = source or _source(node, gradient, index, self._loss_is_finite(), self.watch.births)
                     self.sources.setdefault(target, source)
                     if target in self.wanted:
                         self._report(source)
@@ -97,10 +103,7 @@ class _Pass:
     def _report(self, source: Source) -> None:
         self.watch.done = True
         index = (nodes.walk(self.backward.roots) or {})[source[0]]
-        losses = [output for output in self.backward.request.outputs if torch.is_tensor(output)]
-        saved = [tensor for _, tensor in _saved(source[0])] * source[3]
-        birth = next(filter(None, map(self.watch.births.of, losses + saved)), None)
-        self.watch.emit(NonFinite(self.backward.call, index, *source[1:], birth), self.backward)
+        self.watch.emit(NonFinite(self.backward.call, index, *source[1:]), self.backward)
 
 
 def _saved(node: LiveNode) -> list[tuple[str, torch.Tensor]]:
@@ -118,11 +121,13 @@ def _operands(node: LiveNode, shape: torch.Size, index: tuple[int, ...]) -> list
     return values + [f"the index is {list(index)}"] * bool(index)
 
 
-def _source(node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss_is_finite: bool) -> Source:
+def _source(
+    node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss_is_finite: bool, births: Births
+) -> Source:
     value = "NaN" if gradient[index].isnan() else "infinite"
     # An infinity under a finite loss is a mask, and meant.
     if not any(t.isnan().any() if loss_is_finite else first_bad(t) is not None for _, t in _saved(node)):
-        return node, value, _operands(node, gradient.shape, index), False
+        return node, value, _operands(node, gradient.shape, index), False, None
     # The forward pass had gone wrong already. The nodes below have yet to run, so their saves show where.
     below = sorted(nodes.walk([node]) or (), key=nodes.sequence)
     first, name, tensor, index = next(
@@ -134,7 +139,7 @@ def _source(node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss
     if not name.startswith("result"):
         makers = (other for other in nodes.walk([first]) or () if other is not first)
         first = next((other for other in makers if _can_have_made(other)), first)
-    return first, value, _operands(first, tensor.shape, index), True
+    return first, value, _operands(first, tensor.shape, index), True, births.of(tensor)
 
 
 def _can_have_made(node: LiveNode) -> bool:

@@ -142,7 +142,7 @@ class OpReader:
             sources = self._sources(name, op, "number", frame)
             if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
                 self.provenance.escape(result, sources)
-        if op.attached and self.history.replicas:
+        if op.attached and self.history.replicas and (torch.is_grad_enabled() or self._is_checkpointed):
             self._note_uses(op, frame)
         for output in outputs:
             if not output.requires_grad:
@@ -192,7 +192,7 @@ class OpReader:
             if leaves := frozenset(key for key in map(id, op.attached) if key in replica.names):
                 use = Use(stacks.caller(frame)[0], leaves, before=self.history.begun)
                 replica.uses.update(dict.fromkeys(leaves, use))
-                replica.was_called |= replicas.is_in_wrapper() and (torch.is_grad_enabled() or self._is_checkpointed)
+                replica.was_called |= replicas.is_in_wrapper()
 
     @property
     def _is_checkpointed(self) -> bool:

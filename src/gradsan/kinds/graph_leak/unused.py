@@ -51,7 +51,9 @@ class UnusedGraphs:
             if keeper.size >= ROUNDS // 2 and 0 < before < size:
                 keeper.find_store()
             if rounds >= ROUNDS and 0 < before < size >= self.next_search.get(name, 0):
-                self.next_search[name] = size * 3 // 2
+                # In a program that trains, one snapshot is enough: its size cannot make it a finding.
+                trains = (seen.history.optimizers or seen.history.begun) and not seen.in_eval_mode()
+                self.next_search[name] = size * 8 if trains else size * 3 // 2
                 if (held := keeper.graphs(rounds, unused=True)).is_collection:
                     yield from self.suspect(keeper, [held], seen)
                 else:

@@ -118,7 +118,7 @@ class StepOrder(Detector):
     def _ask_for_more(self, tallies: list[tuple[int, Tally]], step: int, seen: Context) -> None:
         """The order shows only in steps that are looked at one after another."""
         open_ = [(number, tally) for number, tally in tallies if not tally.is_judged]
-        open_ = [(number, tally) for number, tally in open_ if number not in self.idle or tally.updates]
+        open_ = [(number, tally) for number, tally in open_ if tally.updates or len(self.extra_steps) < UNCLEARED_STEPS]
         is_suspect = any(tally.is_suspect or (self.accounts.wipes[n] and not tally.sound) for n, tally in open_)
         is_early = any(tally.updates < 2 and number != BY_HAND for number, tally in open_)
         if (is_suspect or is_early) and len(self.extra_steps) < _MOST_EXTRA_STEPS:
@@ -129,24 +129,26 @@ class StepOrder(Detector):
         number, wiped = cycle.update.optimizer, [wipe for wipe in cycle.wipes if not wipe.was_used]
         lines = {call.stack for call in cycle.calls}
         thrown = [wipe for wipe in wiped if wipe.call.stack in lines and wipe.call.traced and not wipe.was_read]
+        thrown = [wipe for wipe in thrown if wipe.call not in cycle.calls]  # else some layers are held still
         foreign, is_open = self._foreign(cycle)
         tally.updates += 1
         tally.carried += bool(cycle.carried)
-        tally.empty += cycle.is_empty and bool(cycle.wipes)
+        tally.empty += cycle.is_empty and bool(wiped)
         tally.thrown_away += [len(thrown)] * (cycle.is_whole and not cycle.is_empty)
         tally.is_suspect = bool(cycle.carried or (thrown and all(tally.thrown_away)) or is_open)
-        tally.is_suspect |= cycle.is_empty and not tally.sound
+        tally.is_suspect |= cycle.is_empty and not tally.sound and tally.updates <= 2 * ENOUGH_UPDATES
         tally.sound += not (cycle.is_empty or tally.is_suspect)
         enough = ENOUGH_UPDATES - (number in self.stepped_first)
         if cycle.carried and tally.carried >= ENOUGH_UPDATES - 1:
             finding = wording.never_cleared(cycle, parameters.layer_names(cycle.carried, seen.places(cycle.carried)))
-        elif cycle.is_empty and cycle.wipes and tally.empty >= enough and not tally.sound:
+        elif cycle.is_empty and wiped and tally.empty >= enough and not tally.sound:
             finding = wording.empty_step(cycle, is_step_early=number in self.stepped_first)
         elif thrown and len(tally.thrown_away) >= ENOUGH_UPDATES and len(set(tally.thrown_away)) == 1:
             finding = wording.thrown_away(cycle, thrown)
         elif foreign:
             finding = wording.foreign(cycle, foreign, parameters.layer_names(cycle.leaves, seen.places(cycle.leaves)))
         else:
+            self._ask_for_more([(number, tally)] * tally.is_suspect, cycle.update.step, seen)
             return
         tally.is_judged = True
         yield finding

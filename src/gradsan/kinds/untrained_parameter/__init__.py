@@ -34,6 +34,7 @@ Not reported, because the network only serves to optimise its input:
     net, picture = nn.Linear(2, 1), torch.zeros(2, requires_grad=True)
     optimizer = torch.optim.SGD([picture], lr=0.1)
     for step in range(30):
+        optimizer.zero_grad()
         net(picture).pow(2).sum().backward()
         optimizer.step()
 """
