@@ -35,6 +35,7 @@ FUNCTION = """
         ("x * w", "None, g * w, (g * x).mean(0)", "0.25 times the right gradient for `w`"),
         ("x.sin() * w", "None, g * x.sin() * w, (g * x.sin()).sum(0)", "for `x` that is off by"),
         ("x * w", "None, g * w, None", "no gradient for `w`"),
+        ("(x * w).sum()", "None, w.expand_as(x), x.sum(0)", "times the right gradient"),
         ("(x * w).float().tanh()", "None, -g * w / (x * w).cosh() ** 2, (g * x / (x * w).cosh() ** 2).sum(0)", "-1 t"),
     ],
 )

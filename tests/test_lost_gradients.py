@@ -11,6 +11,7 @@ LOOP = """
     from torch.autograd import Variable
     net, gate = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), nn.Linear(4, 1)
     optimizer = torch.optim.SGD([*net.parameters(), *gate.parameters()], lr=0.01)
+    anchor = net[0].weight.detach().clone()
     for step in range({steps}):
         x = torch.randn(8, 4)
         optimizer.zero_grad()
@@ -26,6 +27,7 @@ CUT_TERMS = {
     "error + 0.1 * penalty.item()": "inferred",
     "error + step / 50 * float(penalty)": "inferred",
     "error - penalty.data": "observed",
+    "error + (net[0].weight.data - anchor).pow(2).sum()": "observed",
     "error + 3 * penalty.detach()": "observed",
     "error + torch.tensor([penalty, penalty]).sum()": "observed",
     "error + torch.tensor(penalty.item() / 2)": "inferred",
@@ -130,6 +132,7 @@ def test_a_wrong_order(body, steps, watched, line):
         ("clear(), fill(), step % 8 or update()", "# clear"),
         ("fill(), step % 16 or update()", "# update"),
         ("fill(), by_hand()", "# by hand"),
+        ("fill(), nn.utils.clip_grad_norm_(net.parameters(), 0.1), by_hand()", "# by hand"),
         ("step < 300 and clear(), fill(), update()", "# update"),
     ],
 )
@@ -209,3 +212,29 @@ def test_a_trunk_may_follow_the_losses_of_two_heads(watched):
             second.step(), for_trunk.step()
     """
     assert watched(source).kinds == []
+
+
+def test_an_update_that_is_not_in_place(watched, line):
+    source = """
+        net = nn.Linear(2, 1)
+        for x in torch.randn(20, 2):
+            net.zero_grad()
+            net(x).pow(2).backward()
+            for weight in net.parameters():
+                weight = weight - 0.1 * weight.grad  # update
+    """
+    (finding,) = watched(source).findings
+    assert (finding.kind, finding.origin.line) == ("untrained-parameter", line("# update"))
+
+
+def test_a_half_of_a_model_with_a_term_of_its_own_is_not_fixed_on_purpose(watched):
+    source = """
+        agent = nn.ModuleDict(dict(actor=nn.Linear(2, 1), critic=nn.Linear(2, 4)))
+        optimizer = torch.optim.SGD(agent.actor.parameters(), lr=0.01)
+        for x in torch.randn(20, 2):
+            optimizer.zero_grad()
+            (agent.actor(x).pow(2).sum() + 0.5 * agent.critic(x).pow(2).mean()).backward()
+            optimizer.step()
+    """
+    (finding,) = watched(source).findings
+    assert (finding.kind, finding.names[0]) == ("untrained-parameter", "agent['critic']")

@@ -128,4 +128,6 @@ def _is_on_purpose(probe: Probe, gradients: dict[int, torch.Tensor | None]) -> b
     if given and all(any(same(one, weight) for weight in probe.weights) for one in given.values()):
         return True
     larger = probe.gradients(-1024.0)
-    return not all(same(larger[i], -1024 * one) for i, one in given.items() if one.isfinite().all())
+    finite = {i: one for i, one in given.items() if one.isfinite().all()}
+    # One that ignores the incoming gradient is not linear in it either, and is wrong.
+    return not all(same(larger[i], -1024 * one) or same(larger[i], one) for i, one in finite.items())

@@ -110,8 +110,8 @@ class CutTerm(Detector):
         since = history.step_began(call)
         for node in sums:
             constant = constants[node.sequence]
-            own = [cut for cut in constant.cuts if cut.before >= since and cut not in used_otherwise]
-            if own and len(own) == len(constant.cuts):
+            own = [cut for cut in constant.cuts if cut.before >= since]
+            if own and used_otherwise.isdisjoint(own):
                 yield Term(own[0], call, node.stack)
             elif not constant.cuts:
                 escapes = [cut for cut in history.traced(Cut, since) if cut.escaped and cut.sequence <= node.sequence]

@@ -31,7 +31,9 @@ class History:
     grad_reads: set[int] = field(default_factory=set)
     """The leaves whose .grad the user's own code read in a traced step."""
     last_reads: dict[int, int] = field(default_factory=dict)
-    """For each leaf, how many calls had begun when anything but clipping last read its .grad in a traced step."""
+    """For each leaf, how many calls had begun when anything but torch.nn last read its .grad in a traced step."""
+    descents: dict[int, Stack] = field(default_factory=dict)
+    """Where a new tensor was computed from a leaf and a gradient, as by `w - lr * w.grad`."""
     replicas: list[Replica] = field(default_factory=list)
     explained: set[int] = field(default_factory=set)
     """The leaves whose lack of a gradient some finding accounts for. Detectors add to it."""

@@ -46,6 +46,7 @@ _BUILDS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__"})
 _DETACHES = frozenset({"detach", "detach_", "data"})
 _CLEARS = frozenset({"zero_", "fill_", "_foreach_zero_"})
+_STEPS = frozenset({"add", "sub", "__add__", "__sub__"})
 _MOST_REMEMBERED = 100_000
 _SAYS_CONSTANT = _DETACHES | {"sign", "sgn"}
 
@@ -115,6 +116,7 @@ class OpReader:
         if len(self._gradients) > _MOST_REMEMBERED or len(self.history.last_reads) > _MOST_REMEMBERED:
             self._gradients.clear()
             self.history.last_reads.clear()
+            self.history.descents.clear()
         self.provenance.forget_escapes()
 
     def forget(self) -> None:
@@ -142,6 +144,8 @@ class OpReader:
             sources = self._sources(name, op, "number", frame)
             if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
                 self.provenance.escape(result, sources)
+        if self._read and name in _STEPS and op.tensors:
+            self._note_descent(op, frame)
         if op.attached and self.history.replicas and (torch.is_grad_enabled() or self._is_checkpointed):
             self._note_uses(op, frame)
         for output in outputs:
@@ -268,18 +272,24 @@ class OpReader:
         if leaf := self._read.pop(id(nodes.memory_of(tensor)), None) or self._read.pop(id(tensor), None):
             self.emit(HandUpdate(stacks.caller(frame)[0], leaf))
 
+    def _note_descent(self, op: Op, frame: FrameType) -> None:
+        leaf = self._read.get(id(nodes.memory_of(op.tensors[0])))
+        if leaf and any(cut.reason == "gradient" for one in op.tensors[1:] for cut in self.provenance.of(one).cuts):
+            self.history.descents[leaf] = stacks.caller(frame)[0]
+
     def _set_data(self, op: Op, result: None, frame: FrameType) -> None:
         if op.tensors:
             self._note_update(op.tensors[0], frame)
 
     def _read_grad(self, op: Op, gradient: Any, frame: FrameType) -> None:
         reader = frame.f_globals.get("__name__", "")
-        if gradient is None or not op.tensors or reader == "torch.nn.utils.clip_grad":
+        if gradient is None or not op.tensors or reader.startswith("torch.nn."):  # clipping or moving is no use of it
             return
         self.history.last_reads[leaf := id(op.tensors[0])] = self.history.begun
         if reader.startswith("torch."):
             return
-        self.history.grad_reads.add(leaf)
+        if stacks.is_users_frame(frame):
+            self.history.grad_reads.add(leaf)
         own, memory = nodes.memory_of(op.tensors[0]), nodes.memory_of(gradient) if type(gradient) in PLAIN else None
         if own is not None and memory is not None:
             self._gradients[id(memory)] = weakref.ref(memory), leaf

@@ -23,6 +23,10 @@ class Account:
     def owners(self) -> frozenset[int]:
         return self.gradient.optimizers or frozenset({BY_HAND})
 
+    @property
+    def is_used_up(self) -> bool:
+        return any(not self.new_for(optimizer) for optimizer in self.applied)
+
     def new_for(self, optimizer: int) -> list[Call]:
         since = self.applied[optimizer].before if optimizer in self.applied else 0
         return [call for call in self.calls if call.index >= since]
@@ -102,7 +106,7 @@ class Accounts:
     def written(self, event: ZeroGrad | GradWrite) -> None:
         if isinstance(event, ZeroGrad):
             self._zeroed.update(dict.fromkeys(event.leaves, event))
-        elif self._zeroed.pop(event.leaf, None) or ((account := self.by_leaf.get(event.leaf)) and account.applied):
+        elif self._zeroed.pop(event.leaf, None) or ((account := self.by_leaf.get(event.leaf)) and account.is_used_up):
             self.by_leaf.pop(event.leaf, None)  # the program keeps this gradient itself
 
     def _settle(self, now: dict[int, Gradient], seen: Context, *, trusts_writes: bool) -> None:
@@ -115,10 +119,14 @@ class Accounts:
             elif gradient.stamp is None or key in self._zeroed:
                 del self.by_leaf[key]
                 self._note_wipe(key, account, seen)
-            elif gradient.stamp != account.gradient.stamp and not trusts_writes:
+            elif gradient.stamp != account.gradient.stamp and not (trusts_writes or self._was_clipped(account)):
                 del self.by_leaf[key]
             else:
                 account.gradient = gradient
+
+    def _was_clipped(self, account: Account) -> bool:
+        """An update by hand takes no stamp, but the trace would have shown a write that came after it."""
+        return BY_HAND in account.applied and self._is_traced
 
     def _note_wipe(self, leaf: int, account: Account, seen: Context) -> None:
         for number in account.gradient.optimizers:

@@ -120,7 +120,7 @@ def foreign(cycle: Cycle, call: Call, layers: list[str]) -> Finding:
 
 def never_steps(built: Stack, call: Call, layers: list[str]) -> Finding:
     names = naming.assigned_names(built)
-    message = f"{f'`{names[0]}`' if names else 'an optimizer'} never steps, though {_whose(layers)} get gradients"
+    message = f"{f'`{names[0]}`' if names else 'an optimizer'} never steps, though gradients reach {_whose(layers)}"
     fix = Fix("reorder", "Call its step() after backward().", "The weights then follow their gradients.")
     events = [event("optimizer", innermost(built)), _filled(call)]
     why = "backward() only fills .grad. It is step() that changes the weights."

@@ -160,7 +160,9 @@ class UntrainedParameter(Detector):
             leaf for leaf in open_ if leaf.first_step and step >= max(leaf.first_step + max(patience - 2, 2), patience)
         ]
         still = [leaf for leaf in waited if leaf.has_gradient and leaf.identity in (call.leaves or ())]
-        if not (still or missed) or not (history.stepping or any(leaf.changed for leaf in leaves.values())):
+        if not (history.stepping or any(leaf.changed for leaf in leaves.values())):
+            still, missed = [leaf for leaf in still if leaf.is_parameter and leaf.identity in history.descents], []
+        if not (still or missed):
             return
         keys = {leaf.identity for leaf in still + missed}
         (self.glanced if is_early else self.judged).update(keys)

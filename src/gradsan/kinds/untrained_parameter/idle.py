@@ -37,6 +37,13 @@ class Position:
         return alone.isdisjoint(losses.top(self.graph))
 
     @property
+    def has_its_own_term(self) -> bool:
+        """Whether it meets what is trained only where the terms of the loss are added up, as a critic does."""
+        above, top = set(self.graph.above(self.users)), set(losses.top(self.graph))
+        alone = (above - self.after_trained) & top
+        return above & self.after_trained <= top and any(node.shape in ((), (1,)) for node in alone)
+
+    @property
     def is_used_as_a_weight(self) -> bool:
         """Data is a layer's input, or has the shape of the result that it is compared with."""
 
@@ -50,6 +57,8 @@ class Position:
 def judge(group: Group, census: Census, seen: Context, cut_into_loss: set[int]) -> Finding | None:
     if group.in_eval_mode or group.leaves[0].optimizers:  # an optimizer that never steps is for step-order
         return None
+    if not census.trained and (descent := census.history.descents.get(group.leaves[0].identity)):
+        return wording.not_in_place(group, census, descent)
     position = Position(seen.scene(named=False).graph, group.identities, census.trained)
     is_plain_fault = group.is_hidden or census.has_orphans
     if not is_plain_fault and _may_be_meant(group, census, position, cut_into_loss):
@@ -81,4 +90,6 @@ def _may_be_meant(group: Group, census: Census, position: Position, cut_into_los
         "bias",
     )
     trains_most = 2 * census.size(census.trained) > census.total
+    if position.has_its_own_term and not group.is_copy:
+        return False  # that term trains nothing
     return position.only_gives_a_target or not (trains_most and (position.follows_trained or is_declared_alone))

@@ -72,6 +72,14 @@ def idle(group: Group, census: Census, used: Stack) -> Finding:
     return result
 
 
+def not_in_place(group: Group, census: Census, update: Stack) -> Finding:
+    names = _names(group, update)
+    summary = "Update it in place, as in `w -= lr * w.grad`, inside `with torch.no_grad():`."
+    fix = Fix("register", summary, "The gradient that it already gets then updates it.")
+    message = f"`{names[0]}` gets gradients and never changes: its update makes a new tensor, and leaves it as it is"
+    return _finding(message, names, [event("updated", innermost(update), point=True)], fix, census, ())
+
+
 def _unreached(group: Group, census: Census, used: Stack, problem: str, events: list[Event], remedy: str) -> Finding:
     names, optimizer = _names(group, used), census.optimizer(group.leaves[0].optimizers)
     message = f"`{names[0]}` is in the optimizer and never gets a gradient: {problem}"
