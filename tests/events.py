@@ -1,6 +1,7 @@
 """Runs told as plain data: no tensor is made, and the file that their lines are in does not exist."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from gradsan.kinds import Provisional, Retraction
 from gradsan.model.events import Call, Update
@@ -71,6 +72,7 @@ class Run:
         history = self.history
         history.updates.append(Update(optimizer, history.begun, history.step, at(line)[0], len(self.graph.nodes)))
         history.stepping.add(optimizer)
+        return history.updates[-1]
 
     def next_step(self):
         self.history.step += 1
@@ -86,6 +88,7 @@ class Seen:
     homes: dict = field(default_factory=dict)
     stale: list = field(default_factory=list)
     holding: list = field(default_factory=list)
+    stamps: dict = field(default_factory=dict)
     steps_alive: int = 0
     ending: str | None = None
 
@@ -101,6 +104,15 @@ class Seen:
 
     def places(self, leaves):
         return self.homes
+
+    def gradients(self):
+        return dict(self.stamps)
+
+    def has_gradient(self, leaves):
+        return SimpleNamespace(value=any(self.stamps[leaf].stamp for leaf in leaves if leaf in self.stamps))
+
+    def trace_next(self):
+        pass
 
     def stale_nodes(self):
         return self.stale

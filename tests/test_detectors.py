@@ -6,12 +6,25 @@ import pytest
 
 from events import Run, Seen, at, standing, told
 from gradsan.kinds import registry
-from gradsan.model.events import Cut, NonFinite, OptimizerBuilt, ParameterMade, Write, ZeroGrad
-from gradsan.model.failures import Detached, FreedGraph, Overwrite, UnusedInput
+from gradsan.model.events import (
+    Constant,
+    CustomFunction,
+    Cut,
+    Mismatch,
+    NonFinite,
+    OptimizerBuilt,
+    ParameterMade,
+    RegionOp,
+    Replica,
+    Write,
+    WrongGradient,
+    ZeroGrad,
+)
+from gradsan.model.failures import Detached, FreedGraph, Overwrite, Refused, Suspect, Unreduced, UnusedInput
 from gradsan.model.graph import Graph, State
 from gradsan.model.held import HeldGraphs
 from gradsan.model.holder import Holder, Part
-from gradsan.model.leaves import LeafState, NonLeafGradRead, Owner, Place, StaleNodes
+from gradsan.model.leaves import Gradient, LeafState, NonLeafGradRead, Owner, Place, StaleNodes
 
 
 def detector(kind):
@@ -205,3 +218,82 @@ def test_a_retained_graph_is_needless_until_one_is_used_again(steps, used_again,
         scene = run.begin(4, run.op("Sum", 3, loss))
         verdicts += needless.on_backward(scene.call, Seen.of(scene))
     assert [(one.origin.line, one.figures) for one in standing(verdicts)] == [(2, {"bytes": 8})] * reported
+
+
+@pytest.mark.parametrize("has_twin", [False, True])
+def test_a_detached_term_is_cut_unless_it_cancels_a_live_twin(has_twin):
+    run = Run()
+    weight = run.leaf()
+    error, penalty = run.op("MseLoss", 1, weight), run.op("Norm", 2, weight)
+    cut = Cut(at(3), "detach", "detach", frozenset({weight.index}), terms=frozenset({penalty.sequence}))
+    loss = run.op("Sub", 4, penalty if has_twin else error, None, cuts=(run.note(cut),))
+    run.note(Constant(at(4), loss.sequence, (cut,)))
+    scene = run.begin(5, loss)
+    found = told(detector("cut-term").after_backward(scene.call, Seen.of(scene)))
+    assert found == [("cut-term", None, 3, "reconnect")] * (not has_twin)
+
+
+@pytest.mark.parametrize("has_other_way", [False, True])
+def test_a_flat_op_matters_only_if_it_is_the_only_way(has_other_way):
+    run, flat, verdicts = Run(), detector("zero-gradient"), []
+    weight = run.leaf()
+    for _ in range(3):
+        rounded = run.op("Round", 1, weight)
+        loss = run.op("Mul", 2, rounded, weight if has_other_way else None)
+        scene = run.begin(3, loss, flat=frozenset({rounded.sequence}))
+        states = {weight.index: LeafState(weight.index, optimizers=frozenset({0}))}
+        verdicts += flat.after_backward(scene.call, Seen.of(scene, states=states))
+        run.next_step()
+    assert told(verdicts) == [("zero-gradient", None, 1, "reconnect")] * (not has_other_way)
+
+
+@pytest.mark.parametrize(
+    ("order", "found"),
+    [("clear fill step", None), ("fill step", (2, "zero-grad")), ("fill clear step", (2, "reorder"))],
+)
+def test_the_order_of_clearing_filling_and_stepping(order, found):
+    run, steps, verdicts = Run(), detector("step-order"), []
+    weight, owners = run.leaf(), frozenset({0})
+    seen = Seen(run.history, stamps={weight.index: Gradient(owners, None)})
+    for _ in range(4):
+        for line, action in enumerate(order.split(), 1):
+            if action == "fill":
+                call = run.backward(line, run.op("Sum", line, weight))
+                verdicts += steps.on_backward(call, seen)
+                seen.stamps[weight.index] = Gradient(owners, (1, call.index))
+                verdicts += steps.after_backward(call, seen)
+            elif action == "clear":
+                seen.stamps[weight.index] = Gradient(owners, None)
+                verdicts += steps.on_event(run.note(ZeroGrad(at(line), frozenset({weight.index}))), seen)
+            else:
+                verdicts += steps.on_event(run.update(line), seen)
+        run.next_step()
+    assert [one[2:] for one in told(verdicts)] == [found] * bool(found)
+
+
+def test_a_refusal_is_about_the_tensor_that_the_library_had_at_hand():
+    suspects = [Suspect([Holder("loss")], at(1)), Suspect([Holder("cache")], at(2), is_operand=True)]
+    found = detector("forbidden-operation").on_error(Refused(at(3), "deepcopy", suspects), Seen(Run().history))
+    assert told(found) == [("forbidden-operation", "cache", 2, "detach")]
+
+
+def test_a_mismatch_shows_the_ops_of_both_runs():
+    mismatch = Mismatch(at(9), RegionOp("Exp", at(1)[0], "[2]"), RegionOp("Add", at(2)[0], "[2]"))
+    (finding,) = detector("checkpoint-mismatch").on_event(mismatch, Seen(Run().history))
+    assert (finding.origin.line, [one.site.line for one in finding.events]) == (1, [9, 1, 2])
+
+
+def test_a_parameter_that_never_ran_is_blamed_where_it_was_made():
+    run = Run()
+    run.history.parameters[7] = ParameterMade(7, at(1), 0)
+    run.backward(3, run.op("Sum", 2, run.leaf()))
+    failure = Unreduced(at(2), Replica(0, at(4), {7: "spare.weight"}, 1, 2), [7])
+    found = detector("unreduced-parameter").on_error(failure, Seen(run.history))
+    assert told(found) == [("unreduced-parameter", "spare.weight", 1, "reconnect")]
+
+
+@pytest.mark.parametrize(("returns", "evidence"), [(at(5), None), (at(3) + at(5), "inferred")])
+def test_which_of_several_returns_gave_a_wrong_gradient_is_not_known(returns, evidence):
+    wrong = WrongGradient(CustomFunction("Cube", ("x",), returns), at(9), 0, 1.0, 3.0, 2 / 3)
+    (finding,) = detector("wrong-backward").on_event(wrong, Seen(Run().history))
+    assert (finding.origin.line, finding.evidence, "`x` that is off by 67%" in finding.message) == (5, evidence, True)
