@@ -43,6 +43,7 @@ UNVERSIONED = """
     for _ in range(12):
         (once * torch.randn(3)).sum().backward(retain_graph=True)
         weight.data -= 0.01 * weight.grad
+        weight.grad = None
 """
 
 
@@ -59,6 +60,7 @@ def test_late_answers_do_not_keep_the_looks_going(watched, monkeypatch):
             (layer(x) + 0 * dead).sum().backward()
             (layer(x) - 0 * dead).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
     """
     looks, look = [], Backward.walk
     monkeypatch.setattr(Backward, "walk", lambda *given: looks.append(look(*given)))
@@ -85,6 +87,8 @@ def test_a_first_update_that_comes_before_the_answer_is_no_alarm(written, watche
                 optimizer.step()
                 with torch.no_grad():
                     {written}.sub_(0.01 * model.gain.grad)
+                optimizer.zero_grad()
+                model.gain.grad = None
     """
     with devices.late_answers():
         assert watched(source).kinds == []

@@ -100,6 +100,7 @@ LEAK = """
         loss = model(x).pow(2).mean()
         accelerator.backward(loss)
         optimizer.step()
+        optimizer.zero_grad()
         history.append(loss)
 """
 

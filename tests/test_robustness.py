@@ -251,6 +251,7 @@ def test_a_fault_in_a_settled_loop_is_diagnosed_like_an_early_one(step, fault, k
             if step == {step}: {early}
             state = cell(state).tanh()
             if step == {step}: {late}  # late
+            optimizer.zero_grad()
             state.sum().backward()
             optimizer.step()
     """

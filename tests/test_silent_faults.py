@@ -59,7 +59,9 @@ def test_a_large_pile_is_reported_at_once_if_nothing_will_train():
         loop("kept.append(loss); kept = kept[-60:]"),
         loop("kept.append(layer(x).sum().detach())"),
         loop("kept.append(other(x).sum())", start="[]; other = nn.Linear(50, 1)") + "    sum(kept).backward()",
-        loop("if step == 77: loss.backward()", arguments="retain_graph=True").replace("optimizer.step()", "pass"),
+        loop("if step == 77: loss.backward()", arguments="retain_graph=True").replace(
+            "optimizer.step()", "[p.grad for p in optimizer.param_groups[0]['params']]"
+        ),
     ],
     ids=["bounded deque", "trimmed list", "detached", "used in the end", "retained for a late call"],
 )
@@ -91,6 +93,7 @@ WARM_UP = """
         features = body(torch.randn(2, 3))
         if step < {until}:
             features = features.detach()
+        optimizer.zero_grad()
         head(features).sum().backward()
         optimizer.step()
 """

@@ -1,7 +1,6 @@
 """For --verify: runs the user's custom Functions again, on copies of their inputs, and leaves no mark."""
 
 import copy
-import functools
 import inspect
 import io
 import random
@@ -38,13 +37,12 @@ class Verifier:
         self._is_checking = False
 
     def install(self, undo: ExitStack) -> None:
-        original = inspect.getattr_static(torch.autograd.Function, "apply").__func__
+        original = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python or in C, by version
 
-        @functools.wraps(original)
         def apply(function: Any, *arguments: Any, **options: Any) -> Any:
             if not (options or self._is_checking or compiler.is_tracing()) and torch.is_grad_enabled():
                 self._consider(function, arguments, sys._getframe(1))  # noqa: SLF001
-            return original(function, *arguments, **options)
+            return original.__get__(None, function)(*arguments, **options)
 
         compiler.hide(apply, callees=False)
         compiler.hide(Verifier._consider)

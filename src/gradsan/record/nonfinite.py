@@ -139,7 +139,9 @@ def _source(
     if not name.startswith("result"):
         makers = (other for other in nodes.walk([first]) or () if other is not first)
         first = next((other for other in makers if _can_have_made(other)), first)
-    return first, value, _operands(first, tensor.shape, index), True, births.of(tensor)
+    birth = births.of(tensor)
+    # A NaN in the data under a finite loss marks a missing value. The fault is the op that lets it into a gradient.
+    return first, value, _operands(first, tensor.shape, index), True, None if birth and birth.is_inherited else birth
 
 
 def _can_have_made(node: LiveNode) -> bool:

@@ -64,7 +64,10 @@ class Session:
         for ability in self.recorder.start(parameters=needs(ParameterMade), wrappers=needs(Replica)):
             self.ledger.notice(f"with torch {torch.__version__} gradsan cannot {ability}")
         for source in filter(None, [self._grad_reads, self._nonfinite, self._verifier, self._regions]):
-            source.install(self.recorder.undo)
+            try:
+                source.install(self.recorder.undo)
+            except Exception:
+                self.fault("some of its checks")
         self.recorder.undo.callback(self._instruments.stores.stop)
 
     def conclude(self, ending: Ending) -> None:
