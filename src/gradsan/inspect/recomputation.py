@@ -44,14 +44,16 @@ class Pass:
     def after(self, name: str, token: object, result: object, frame: object) -> None:
         pass
 
-    def _describe(self, node: nodes.LiveNode) -> RegionOp:
+    def _describe(self, node: nodes.LiveNode, here: Site | None) -> RegionOp:
+        """`here` is for the op under way, whose node may have no record yet."""
         place = bisect.bisect(self.calls, nodes.sequence(node), key=lambda call: call[0])
         record, shape = None if self.calls else record_of(node), nodes.output_shape(node)
-        site = self.calls[place - 1][1] if place else innermost(record.stack) if record else None
+        site = self.calls[place - 1][1] if place else innermost(record.stack) if record else here
         return RegionOp(op_of(node.name()), site, "" if shape is None else _form(nodes.output_forms(node)[0]))
 
     def note(self, saved: torch.Tensor) -> RegionOp:
         """Logs the ops that led to a saved tensor, and then that tensor."""
+        here = innermost(stacks.caller(sys._getframe())[0])  # noqa: SLF001
         new, waiting = {}, [made := nodes.settled_grad_fn(saved)]
         while waiting:
             node = waiting.pop()
@@ -59,11 +61,10 @@ class Pass:
                 continue
             if (number := nodes.sequence(node)) >= self.start and number not in self.logged:
                 self.logged.add(number)
-                new[number] = self._describe(node)
+                new[number] = self._describe(node, here)
                 waiting += [other for other, _ in nodes.edges(node)]
-        here = innermost(stacks.caller(sys._getframe())[0])  # noqa: SLF001
         self.ops += [*(new[number] for number in sorted(new)), RegionOp("", here, _form(saved))]
-        return self._describe(made) if made is not None and nodes.sequence(made) >= self.start else self.ops[-1]
+        return self._describe(made, here) if made is not None and nodes.sequence(made) >= self.start else self.ops[-1]
 
 
 def _form(value: Any) -> str:
