@@ -5,16 +5,29 @@ import textwrap
 import pytest
 
 import support
+from gradsan.model.finding import KINDS
 from gradsan.record import sampler
 from gradsan.record.repeats import RepeatedCalls
 
 pytestmark = pytest.mark.usefixtures("each_way")
 LATE = 530
 PROGRAM = """
+from torch.utils.checkpoint import checkpoint
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slip):
+        ctx.save_for_backward(x)
+        ctx.slip = slip
+        return x**3
+    @staticmethod
+    def backward(ctx, grad):
+        right = 3 * grad * ctx.saved_tensors[0] ** 2
+        return {{"count": (right,), "factor": (2 * right, None)}}.get(ctx.slip, (right, None))  # returned
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second, self.head = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1)
+        self.gate = nn.Linear(3, 3).requires_grad_(False)
         self.state, self.bonus, self.seen = torch.zeros(3), 0, []
     def forward(self, x):
         hidden = self.first(x).tanh()
@@ -24,12 +37,13 @@ class Net(nn.Module):
         return self.head(hidden).pow(2).mean() + self.bonus
 def validate():
     return [net(x) for x in torch.randn(150, 3)]
-net = Net()
+net = model = Net()
+{before}
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
 for step in range({steps}):
     late, once = step >= {late}, step == {late}
     optimizer.zero_grad()
-    loss = net(torch.randn(3))
+    loss = model(torch.randn(3))
 {outside}
     optimizer.step()
     if step % 500 == 499:
@@ -98,7 +112,35 @@ FAULTS = {
         BACKWARD,
     ),
     "a conversion": ("forbidden-operation", "hidden = hidden.exp()  # here\nif late:\n    hidden.numpy()", BACKWARD),
+    "a loss that is rebuilt": ("no-graph", "if late:\n    return torch.tensor(hidden.sum().item())  # here", BACKWARD),
+    "a loss that is detached": ("no-graph", "", "if late:\n    loss = loss.detach()  # here\nloss.backward()"),
+    "a layer behind a rounding": (
+        "zero-gradient",
+        "if late:\n    hidden = hidden + self.gate.requires_grad_()(x).round()  # here",
+        BACKWARD,
+    ),
+    "gradients that are cleared too soon": (
+        "step-order",
+        "",
+        "loss.backward()\nif late:\n    optimizer.zero_grad()  # here",
+    ),
+    "a root of zero": ("nan-gradient", "if late:\n    hidden = hidden + (hidden * 0).sqrt()  # here", BACKWARD),
+    "a region that counts its runs": (
+        "checkpoint-mismatch",
+        "def region(x):\n    self.seen.append(1)\n    scaled = x * len(self.seen)  # here\n    return scaled.sin()\n"
+        "if late:\n    hidden = checkpoint(region, hidden, use_reentrant=False)",
+        BACKWARD,
+    ),
+    "a layer that DDP waits for": (
+        "unreduced-parameter",
+        "if not late:\n    hidden = self.gate(hidden)  # here",
+        BACKWARD,
+        "net.gate.requires_grad_()\nmodel = nn.parallel.DistributedDataParallel(net)",
+    ),
+    "too few gradients": ("wrong-backward", "hidden = Cube.apply(hidden, late and 'count')", BACKWARD),
+    "a wrong slope": ("wrong-backward", "if late:\n    hidden = Cube.apply(hidden, 'factor')", BACKWARD),
 }
+FLAGS = {"nan-gradient": {"nan": True}, "wrong-backward": {"verify": True}}
 
 
 @pytest.fixture(autouse=True)
@@ -106,26 +148,32 @@ def brief_trace(monkeypatch):
     monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
 
 
-def program(inside="", outside=BACKWARD, rounds="2"):
+def program(inside="", outside=BACKWARD, before="", rounds="2"):
     inside, outside = textwrap.indent(inside, " " * 8), textwrap.indent(outside, " " * 4)
-    return PROGRAM.format(inside=inside, outside=outside, rounds=rounds, late=LATE, steps=LATE + 220)
+    return PROGRAM.format(inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=LATE + 320)
 
 
 @pytest.mark.parametrize("rounds", ["2", "1 + step % 5"], ids=["one length", "lengths vary"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_it_has_its_kind_variable_and_line(name, rounds, tmp_path, monkeypatch):
-    kind, inside, outside = FAULTS[name]
-    path = support.write(tmp_path, program(inside, outside, rounds))
-    found = support.watched(path).findings[0]
+def test_it_has_its_kind_variable_and_line(name, rounds, tmp_path, monkeypatch, one_rank):
+    kind, *parts = FAULTS[name]
+    path = support.write(tmp_path, program(*parts, rounds=rounds))
+    found = support.watched(path, **FLAGS.get(kind, {})).findings[0]
     monkeypatch.setattr(RepeatedCalls, "skip", lambda *given: False)
-    recorded = support.watched(path).findings[0]
-    assert (found.kind, found.origin.line) == (kind, support.line_of(path, "# here"))
+    recorded = support.watched(path, **FLAGS.get(kind, {})).findings[0]
+    line = support.line_of(path, "# returned" if kind == "wrong-backward" else "# here")
+    assert (found.kind, found.origin.line) == (kind, line)
     assert found.names[0] == recorded.names[0]
+
+
+def test_every_kind_has_a_case():
+    assert {fault[0] for fault in FAULTS.values()} == set(KINDS)
 
 
 def test_a_line_that_was_not_recorded_is_marked_as_inferred(watched):
     assert watched(program(*FAULTS["a value that one step computes"][1:])).findings[0].evidence == "inferred"
     assert watched(program(*FAULTS["a conversion"][1:])).findings[0].evidence == "inferred"
+    assert watched(program(*FAULTS["a loss that is rebuilt"][1:])).findings[0].evidence == "inferred"
 
 
 def test_a_value_that_either_of_two_new_lines_may_have_made_gets_no_line(watched):
@@ -135,6 +183,25 @@ elif step < 0:
     self.bonus = self.second.weight.exp().sum()"""
     (finding,) = watched(program(inside)).findings
     assert (finding.kind, finding.origin) == ("computed-once", None) and finding.names[0].endswith("bonus")
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "if step < 0:\n    return hidden.sum().detach()\nif late:\n    return torch.tensor(hidden.sum().item())",
+        "if step < 0:\n    return hidden.sum().detach()\nif late:\n    return torch.zeros(())",
+        "if late:\n    return torch.tensor(0.0)",
+        "if step < 0:\n    return hidden.sum().detach()\nif late:\n    self.requires_grad_(False)\n    hidden = x",
+    ],
+    ids=["two cuts", "a cut and a constant", "a constant", "frozen"],
+)
+def test_a_loss_whose_cut_is_in_doubt_gets_no_line(inside, watched):
+    (finding,) = watched(program(inside)).findings
+    assert (finding.kind, finding.origin) == ("no-graph", None)
+
+
+def test_batches_that_are_skipped_on_purpose_are_no_fault(watched):
+    assert watched(program(outside=f"{BACKWARD}\nif late and step % 20:\n    optimizer.zero_grad()")).findings == []
 
 
 @pytest.mark.parametrize(

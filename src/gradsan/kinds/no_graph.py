@@ -30,7 +30,7 @@ import ast
 from collections.abc import Iterable
 
 from gradsan.edits import contexts, intents, leaves, reconnect
-from gradsan.kinds.common import cuts
+from gradsan.kinds.common import cuts, unseen_cuts
 from gradsan.kinds.common.story import call_event, untraced
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.events import Cut, GradModeOff, RequiresGrad, ZeroGrad
@@ -105,9 +105,10 @@ def _without_graph(scene: Scene, failure: Detached, trainable: set[int]) -> Find
         if cut:
             result.picture = gaps.at_cut(scene, cut, "grad mode off", "finds no way back, and FAILS", fails=True)
         return _edited(result, cuts.reconnections(cut) if cut else [])
+    frozen = bool(scene.owners) and not trainable
+    cut = cut or (None if frozen else unseen_cuts.infer(scene.call, scene.history))
     if cut is None:
         remedy = "Check that the loss is computed from the model's output, and that its weights require grad."
-        frozen = bool(scene.owners) and not trainable
         problem = (
             "no parameter of any optimizer requires grad"
             if frozen

@@ -53,6 +53,8 @@ from gradsan.model.site import Stack, innermost
 
 ENOUGH_UPDATES = 3
 IDLE_STEPS, UNCLEARED_STEPS, CERTAIN_AFTER = 12, 48, 3000
+STARVED_STEPS = 24
+"""After sound steps, fewer empty ones in a row may be batches that are skipped on purpose."""
 _MOST_EXTRA_STEPS = 150
 
 
@@ -63,6 +65,8 @@ class Tally:
     updates: int = 0
     sound: int = 0
     empty: int = 0
+    starved: int = 0
+    """The last steps in a row that were empty, if this is the only optimizer. One of several may be held still."""
     carried: int = 0
     thrown_away: list[int] = field(default_factory=list)
     """Of the micro-batches of each step."""
@@ -137,15 +141,19 @@ class StepOrder(Detector):
         tally.updates += 1
         tally.carried += bool(cycle.carried)
         tally.empty += cycle.is_empty and bool(wiped)
+        tally.starved = tally.starved + 1 if cycle.is_empty and wiped and len(seen.history.stepping) == 1 else 0
         tally.thrown_away += [len(thrown)] * (cycle.is_whole and not cycle.is_empty)
         tally.is_suspect = bool(cycle.carried or (thrown and all(tally.thrown_away)) or is_open)
         tally.is_suspect |= cycle.is_empty and not tally.sound and tally.updates <= 2 * ENOUGH_UPDATES
+        tally.is_suspect |= bool(tally.sound and tally.starved)
         tally.sound += not (cycle.is_empty or tally.is_suspect)
         enough = ENOUGH_UPDATES - (number in self.stepped_first)
         if cycle.carried and tally.carried >= ENOUGH_UPDATES - 1:
             finding = wording.never_cleared(cycle, parameters.layer_names(cycle.carried, seen.places(cycle.carried)))
         elif cycle.is_empty and wiped and tally.empty >= enough and not tally.sound:
             finding = wording.empty_step(cycle, is_step_early=number in self.stepped_first)
+        elif tally.starved >= STARVED_STEPS:
+            finding = wording.empty_step(cycle, is_step_early=False, is_late=True)
         elif thrown and len(tally.thrown_away) >= ENOUGH_UPDATES and len(set(tally.thrown_away)) == 1:
             finding = wording.thrown_away(cycle, thrown)
         elif foreign:

@@ -64,7 +64,7 @@ def _cleared(wipe: Wipe) -> list[Event]:
     return [event("cleared", wipe.by.stack[0], point=True)] if wipe.by and wipe.by.stack else []
 
 
-def empty_step(cycle: Cycle, *, is_step_early: bool) -> Finding:
+def empty_step(cycle: Cycle, *, is_step_early: bool, is_late: bool = False) -> Finding:
     wipe, step = cycle.wipes[-1], cycle.update.site
     cleared, names = _cleared(wipe), _optimizer(step)
     if is_step_early or not cleared:
@@ -75,7 +75,8 @@ def empty_step(cycle: Cycle, *, is_step_early: bool) -> Finding:
         origin, problem = cleared[0].site, "zero_grad() comes between backward() and step()"
         summary, edits = "Call zero_grad() after step(), or before backward().", updates.move(origin, step)
     fix = Fix("reorder", summary, "The weights then follow their gradients.", intents.patches(edits), changes="updates")
-    message = f"{f'`{names[0]}.step()`' if names else 'step()'} never has gradients to follow: {problem}"
+    when = "no longer" if is_late else "never"
+    message = f"{f'`{names[0]}.step()`' if names else 'step()'} {when} has gradients to follow: {problem}"
     why = "Each gradient is cleared before any step has used it, so nothing is learned."
     return _finding(message, names, [_filled(wipe.call), *cleared, _stepped(cycle)], origin, why, fix)
 
