@@ -75,7 +75,8 @@ def walk(roots: Iterable[LiveNode], limit: int | None = None) -> dict[LiveNode, 
     queue = list(dict.fromkeys(roots))
     numbers = {node: i for i, node in enumerate(queue)}
     for node in queue:
-        for other, _ in edges(node):
+        node.metadata[_PIN] = below = node.next_functions  # edges(), without the call
+        for other, _ in below:
             if other is not None and other not in numbers:
                 numbers[other] = len(queue)
                 queue.append(other)
@@ -121,6 +122,11 @@ def output_bytes(node: LiveNode, index: int) -> int:
         return int(math.prod(form.shape) * form.dtype.itemsize)
     except (AttributeError, IndexError, RuntimeError):  # torch 2.4, or a nested tensor
         return 0
+
+
+def flat_among(some: list[LiveNode]) -> list[LiveNode]:
+    kinds = {kind for kind in set(map(type, some)) if kind.__name__ in _MAY_BE_FLAT}
+    return [node for node in some if type(node) in kinds and is_flat(node)] if kinds else []
 
 
 def is_flat(node: LiveNode) -> bool:

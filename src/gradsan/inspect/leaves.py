@@ -96,7 +96,7 @@ class Leaves:
         if len(self._known) > _MOST_LEAVES:
             self._known.clear()
         call, owners = backward.call, self.optimizers.owners()
-        for leaf in backward.leaves():
+        for leaf in backward.leaves:
             if id(leaf) in (call.leaves or ()) or id(leaf) in call.inputs:
                 known = self._find(leaf) or self._add(leaf, compared=id(leaf) not in owners)
                 known.first_step, known.last_walk = known.first_step or call.step, (call.index, nodes.version(leaf))

@@ -47,11 +47,9 @@ class Backward:
             return
         call.inputs = frozenset(map(id, self.request.inputs))
         call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
-        call.depends = frozenset(map(id, self.leaves()))
-        call.flat = frozenset(nodes.sequence(node) for node in self.running if nodes.is_flat(node))
-        marked = [
-            metadata for node in self.running if type(node) is not ACCUMULATE_GRAD and (metadata := node.metadata)
-        ]
+        call.depends = frozenset(map(id, self.leaves))
+        call.flat = frozenset(map(nodes.sequence, nodes.flat_among(self.running)))
+        marked = [node.metadata for node in self.running if type(node) is not ACCUMULATE_GRAD]
         call.cuts = frozenset(cut for metadata in marked if CUTS in metadata for cut in metadata[CUTS])
         earlier = {metadata[LAST_RUN] for metadata in marked if LAST_RUN in metadata}
         call.reruns = frozenset(other.stack for other in (*earlier, *self._may_have_run(history)))
@@ -89,19 +87,20 @@ class Backward:
             found += fresh
         return list(dict.fromkeys(found))
 
+    @cached_property
     def leaves(self) -> list[torch.Tensor]:
+        """To be read only after the walk."""
         return [node.variable for node in self.numbers if type(node) is ACCUMULATE_GRAD]
 
     def mark(self, history: History, released: set[LiveNode]) -> None:
         """Notes on each node that the call has run it. `released` were freed though the call retains its graph."""
-        call, made = self.call, {}
+        call, freed = self.call, []
         freeing = dataclasses.replace(call, retains=False)
         for node in self.running:
             metadata = node.metadata
             metadata[LAST_RUN] = call
             if FREED_BY not in metadata or metadata[FREED_BY].retains or type(node) is ACCUMULATE_GRAD:
                 metadata[FREED_BY] = freeing if node in released else call
-                if record := recorded(metadata):
-                    made[id(record.stack)] = record.stack
+                freed.append(metadata)
         if not call.retains:
-            history.freers.update({stack[0]: call.stack for stack in made.values() if stack})
+            history.freers.update({record.stack[0]: call.stack for record in recorded(freed) if record.stack})

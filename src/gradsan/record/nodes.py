@@ -127,9 +127,7 @@ class NodeRecorder:
             self._records.clear()
             if start is not None:
                 self.on_tick(start)
-        frame = start
-        while frame is not None and not stacks.is_users_frame(frame):
-            frame = frame.f_back
+        frame = stacks.nearest_users(start)
         if frame is not None and not self.sampler.whole_stacks:
             site = stacks.site_at(frame.f_code, frame.f_lasti)
             if site in self._stacks:
@@ -137,12 +135,11 @@ class NodeRecorder:
                 self._known[place] = self._stacks[site]
                 record = self._records[place] = self._record(self._stacks[site])
                 return record
-        frames = stacks.users_frames(frame or start)
-        key = tuple(map(stacks.place_of, frames))
+        key = stacks.key_of(frame or start)
         callers = _callers(start) if self.sampler.notes_modules else None
         whole_key = (key, *map(id, callers.modules), callers.outside) if callers else key
         if (found := self._by_stack.get(whole_key)) is None:
-            stack = stacks.stack_of(frames)
+            stack = stacks.stack_of(stacks.users_frames(frame or start))
             if stack and stack[0] not in self._stacks:
                 self.sampler.note_novelty()
                 self._records.clear()
@@ -158,7 +155,7 @@ class NodeRecorder:
             return found
         if self.sampler.learns_calls:
             self.repeats.learn(start, key[0], found)
-        if len(frames) == 1 and frame.f_back is None and not (callers or self.repeats.learning):
+        if frame.f_back is None and not (callers or self.repeats.learning):
             self._records[key[0]] = found  # top level: it has no other callers
         return found
 

@@ -1,6 +1,6 @@
 """What a traced call was given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from gradsan._torch import nodes
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 """Reading a subclass would run its code."""
 MOST_ITEMS, _LARGE = 64, 20_000
+_SINGLE = frozenset(map(id, (*PLAIN, int, float, bool, type(None))))
 _SEQUENCES = ("builtins", "torch.return_types")
 
 
@@ -32,15 +33,21 @@ class Op:
 
     __slots__ = ("attached", "items", "tensors", "versions")
 
-    def __init__(self, arguments: Iterable[Any]) -> None:
-        self.items = items = items_in(arguments)
-        self.tensors = tensors = [item for item in items if type(item) is PLAIN[0] or type(item) is PLAIN[1]]
-        self.versions = [nodes.version(tensor) for tensor in tensors]
-        self.attached = [tensor for tensor in tensors if tensor.requires_grad]
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.items = arguments if _SINGLE.issuperset(map(id, map(type, arguments))) else items_in(arguments)
+        self.tensors: list[torch.Tensor] = []
+        self.attached: list[torch.Tensor] = []
+        self.versions: list[int] = []
+        for item in self.items:
+            if type(item) is PLAIN[0] or type(item) is PLAIN[1]:
+                self.tensors.append(item)
+                self.versions.append(nodes.version(item))
+                if item.requires_grad:
+                    self.attached.append(item)
 
     @property
     def is_large(self) -> bool:
-        return len(self.items) >= MOST_ITEMS or any(tensor.numel() > _LARGE for tensor in self.tensors[:1])
+        return len(self.items) >= MOST_ITEMS or (bool(self.tensors) and self.tensors[0].numel() > _LARGE)
 
 
 def constant_in(op: Op, may_be_rebuilt: bool) -> float | None:

@@ -93,12 +93,11 @@ class OpReader:
             special(op, result, frame)
             return
         outputs = [result] if type(result) is PLAIN[0] else [x for x in items_in([result]) if type(x) in PLAIN]
-        for tensor, version in zip(op.tensors, op.versions, strict=True):
-            if nodes.version(tensor) != version:
+        if (versions := list(map(nodes.version, op.tensors))) != op.versions:
+            written = [one for one, was, now in zip(op.tensors, op.versions, versions, strict=True) if now != was]
+            for tensor in written if name.startswith("_foreach") else written[:1]:  # the others may be views of it
                 self._note_write(name, tensor, frame)
                 outputs.append(tensor)
-                if not name.startswith("_foreach"):
-                    break  # other operands may be views of it
         if name in _ESCAPES and op.tensors and frame.f_globals.get("__name__") != "torch._tensor_str":
             sources = self._sources(name, op, "number", frame)
             if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
@@ -128,11 +127,11 @@ class OpReader:
                 found.append(provenance.of_number(item))
             elif (type(item) is PLAIN[0] or type(item) is PLAIN[1]) and not item.requires_grad:
                 found.append(provenance.of(item))
-        return merged([sources for sources in found if sources is not UNKNOWN])
+        return merged([sources for sources in found if sources is not UNKNOWN]) if found else UNKNOWN
 
     def _note_operands(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
         cuts, guessed = self._carried(name, op)
-        are_numbers = all(tensor.numel() == 1 for tensor in op.tensors)
+        are_numbers = set(map(torch.Tensor.numel, op.tensors)) == {1}
         if not (cuts or self.followed or are_numbers) or not torch.is_grad_enabled():
             return
         if (node := nodes.settled_grad_fn(output)) is None:

@@ -58,7 +58,7 @@ class Provenance:
     def of_number(self, number: float) -> Sources:
         return self._by_number.get(id(number), (0, UNKNOWN))[1]
 
-    def of_data(self, values: list[object]) -> Sources:
+    def of_data(self, values: Iterable[object]) -> Sources:
         """For the numbers or arrays that a new tensor is made from."""
         known = [self.of_number(value) for value in values if type(value) is float]
         return merged([one for one in known if one is not UNKNOWN]) if any(map(any, known)) else self._last_escape

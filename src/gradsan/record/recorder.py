@@ -168,7 +168,7 @@ class Recorder:
                 backward.walk(history)
                 self.nodes.repeats.name_nodes(backward.numbers)
                 if call.traced:
-                    self.tracer.note_rewrapped(call, backward.leaves())
+                    self.tracer.note_rewrapped(call, backward.leaves)
                 if is_doubtful and backward.numbers:
                     backward.note_freed()
         self.listener.backward_begins(backward)

@@ -3,7 +3,7 @@
 import bisect
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -111,9 +111,9 @@ def _of_unrecorded(node: nodes.LiveNode) -> Record | None:
     return None
 
 
-def recorded(metadata: dict[str, Any]) -> Record | None:
-    record = origins.record_of(metadata)
-    return record if type(record) is Record else None
+def recorded(metadata: Iterable[dict[str, Any]]) -> Iterable[Record]:
+    """Of nodes with this metadata, each record once."""
+    return {id(record): record for record in map(origins.record_of, metadata) if type(record) is Record}.values()
 
 
 def record_of(node: nodes.LiveNode) -> Record | None:

@@ -76,12 +76,15 @@ class RepeatedCalls:
             return False
         if not self._origins.pause():
             return False
-        frame.f_trace = carried = partial(_ignore)
-        on_return = weakref.ref(carried, self._on_return)
-        self.current = (first, place, next_sequence() - 1, callees[place], weakref.ref(record), on_return)
-        self._caller[:] = [caller]
+        self._follow(frame, first, place, callees[place], record)
         unsettled.add(self.end)
         return True
+
+    def _follow(self, frame: Any, first: int, place: int, callee: Callee, record: Record) -> None:
+        frame.f_trace = carried = partial(_ignore)
+        on_return = weakref.ref(carried, self._on_return)
+        self.current = (first, place, next_sequence() - 1, callee, weakref.ref(record), on_return)
+        self._caller[:] = [frame.f_back]
 
     def learn(self, frame: FrameType, first: int, record: Record) -> None:
         """For each node that is recorded with its whole stack."""
@@ -107,11 +110,8 @@ class RepeatedCalls:
             return
         own = next((i for i, one in enumerate(reversed(frames)) if stacks.is_users_frame(one)), None)
         way_in = [] if own is None else [place, *map(stacks.place_of, frames[::-1][:own])]
-        callee = self._callees.setdefault((first, place), Callee(way_in))
-        frame.f_trace = carried = partial(_ignore)
-        on_return = weakref.ref(carried, self._on_return)
-        self.current = (first, place, next_sequence() - 1, callee, weakref.ref(record), on_return)
-        self._caller[:], self.learning = [caller], Template()
+        self._follow(frame, first, place, self._callees.setdefault((first, place), Callee(way_in)), record)
+        self.learning = Template()
 
     def end(self) -> None:
         """Settles the last call, and cuts it short if it is open: a traceback may keep its frame for long."""

@@ -25,6 +25,12 @@ def is_users_frame(frame: FrameType) -> bool:
     return users_files[file] and frame.f_code.co_name != RELAY
 
 
+def nearest_users(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and (users_files.get(frame.f_code.co_filename) is False or not is_users_frame(frame)):
+        frame = frame.f_back
+    return frame
+
+
 def site_at(code: CodeType, instruction: int) -> Site:
     key = (id(code), instruction)  # hashing a code object reads all of it; the entry keeps the id taken
     if (known := _sites.get(key)) is None:

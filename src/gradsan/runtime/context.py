@@ -97,7 +97,7 @@ class LiveContext:
     @cached_property
     def _filled(self) -> list[torch.Tensor]:
         filled = self._backward and self._backward.call.leaves
-        return [leaf for leaf in self.backward.leaves() if id(leaf) in filled] if filled else []
+        return [leaf for leaf in self.backward.leaves if id(leaf) in filled] if filled else []
 
     @cached_property
     def _with_readable_grad(self) -> list[torch.Tensor]:

@@ -86,7 +86,7 @@ class GradientView(View):
         if (sample := self.sample) is None:
             return
         evidence, backward = sample.evidence, seen.backward
-        filled = [leaf for leaf in backward.leaves() if id(leaf) in (call.leaves or ())]
+        filled = [leaf for leaf in backward.leaves if id(leaf) in (call.leaves or ())]
         if new := {id(leaf): leaf for leaf in filled if id(leaf) not in sample.parameters and call.accumulates}:
             named = places.places(seen.heap, set(new))
             sample.loose |= {str(place.holder): new[key] for key, place in named.items()}
