@@ -29,8 +29,10 @@ def rewritten(text, propose):
 
     def find(wanted):
         if wanted.startswith("!"):
-            return next(n for n in source.nodes if isinstance(n, ast.stmt) and syntax.text(n).startswith(wanted[1:]))
-        return next(n for n in source.nodes if isinstance(n, ast.expr) and syntax.text(n) == wanted)
+            return next(
+                n for n in source.with_word("") if isinstance(n, ast.stmt) and syntax.text(n).startswith(wanted[1:])
+            )
+        return next(n for n in source.with_word("") if isinstance(n, ast.expr) and syntax.text(n) == wanted)
 
     return written(source, propose(find))
 
@@ -223,7 +225,7 @@ def with_hole(code, hole):
 
 @given(programs(), st.data())
 def test_an_expression_is_replaced_and_nothing_else_changes(source, data):
-    values = [n for n in source.nodes if isinstance(n, ast.expr) and not isinstance(n, ast.Starred)]
+    values = [n for n in source.with_word("") if isinstance(n, ast.expr) and not isinstance(n, ast.Starred)]
     node = data.draw(st.sampled_from([n for n in values if not isinstance(getattr(n, "ctx", 0), ast.Store)]))
     code = data.draw(st.sampled_from(["HOLE.detach()", "z - HOLE", "HOLE ** z", "g(HOLE)", "z if HOLE else z"]))
     check(source, node, [intents.replace(node, code.replace("HOLE", quote(node)))], lambda old: with_hole(code, old))
@@ -232,7 +234,7 @@ def test_an_expression_is_replaced_and_nothing_else_changes(source, data):
 @given(programs(), st.data())
 def test_a_keyword_is_set_or_dropped_and_nothing_else_changes(source, data):
     source = SourceFile(source.path, f"f(){source.newline}{source.text}")
-    node = data.draw(st.sampled_from([n for n in reversed(source.nodes) if isinstance(n, ast.Call)]))
+    node = data.draw(st.sampled_from([n for n in reversed(source.with_word("")) if isinstance(n, ast.Call)]))
     given = syntax.keyword(node, "k")
 
     def change(call):
@@ -248,7 +250,9 @@ def test_a_keyword_is_set_or_dropped_and_nothing_else_changes(source, data):
 
 @given(programs(), st.data())
 def test_a_statement_is_added_removed_or_wrapped_and_nothing_else_changes(source, data):
-    node = data.draw(st.sampled_from([n for n in source.nodes if isinstance(n, ast.stmt) and not syntax.is_elif(n)]))
+    node = data.draw(
+        st.sampled_from([n for n in source.with_word("") if isinstance(n, ast.stmt) and not syntax.is_elif(n)])
+    )
     guard = ["if z:", INDENT + "z = 1"]
     ways = [
         ([intents.insert_before(node, *guard)], lambda old: [parsed("\n".join(guard)), old]),

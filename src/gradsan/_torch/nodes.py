@@ -111,7 +111,7 @@ def output_forms(node: LiveNode) -> list[Any]:
 def output_shape(node: LiveNode) -> Shape | None:
     try:
         shape = tuple(node._input_metadata[0].shape)
-        return None if torch.SymInt in map(type, shape) else shape
+        return None if shape and torch.SymInt in map(type, shape) else shape
     except (AttributeError, IndexError, RuntimeError):  # no outputs, or a nested tensor
         return None
 

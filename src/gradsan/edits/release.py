@@ -27,7 +27,11 @@ def gradients(clearing: list[tuple[ast.Expr, ast.Attribute]]) -> list[Patch]:
 
 def forward_at(site: Site) -> ast.FunctionDef | None:
     source = files.load(site.file)
-    functions = [node for node in (source.nodes if source else ()) if isinstance(node, ast.FunctionDef)]
+    functions = [
+        node
+        for node in (source.with_word("def", expressions=False) if source else ())
+        if isinstance(node, ast.FunctionDef)
+    ]
     return next((function for function in functions if function.lineno >= site.line), None)
 
 

@@ -28,6 +28,8 @@ class Budget(NamedTuple):
 
 GLANCE = Budget(1500, 0.02, 8)
 """For the routine checks of a healthy run."""
+BRIEF = Budget(250, 0.004, 8)
+"""The same where glances keep running out, as in a large test suite. It begins with the local variables."""
 TICK = Budget(6000, 0.03, 64)
 """For a look at what a long forward pass keeps."""
 QUESTION = Budget(20_000, 0.05, 32)
@@ -106,6 +108,8 @@ def _part(link: Link) -> Part:
 def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, extra: Iterable[Link] = ()) -> Heap:
     queue = deque([*extra, *_roots(frames, budget is FULL)])
     later: deque[Link] = deque(_library_roots() if libraries else ())
+    while budget is BRIEF and queue and queue[-1].frame is None:
+        later.appendleft(queue.pop())
     heap = Heap([], {}, gave_up=False)
     deadline, left = time.thread_time() + budget.seconds, budget.objects
     cut_short: list[Link] = []

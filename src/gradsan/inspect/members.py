@@ -73,6 +73,8 @@ def _layout(kind: Any) -> tuple[Any, list[tuple[str, Any]]]:
 def members(value: Any, most: int) -> list[Member]:
     """Of a container with more than `most` items, those at its two ends."""
     kind = type(value)
+    if kind is types.FunctionType:
+        return _function_members(value)
     if issubclass(kind, torch.nn.Module):
         named = [pair for pair in nodes.module_members(attributes(value)) if _may_hold(pair[1])]
         listed = issubclass(kind, torch.nn.ModuleDict | torch.nn.ParameterDict)
@@ -87,8 +89,6 @@ def members(value: Any, most: int) -> list[Member]:
             return [("index", i, item) for i, item in _ends(items, len(items), most)]
     if kind in (set, frozenset):
         return [("hidden", "", item) for item in islice(value, most)]
-    if kind is types.FunctionType:
-        return _function_members(value)
     if kind is types.MethodType:
         return [("attribute", "__self__", value.__self__)]
     if kind is types.GeneratorType:
@@ -162,4 +162,9 @@ def _class_members(kind: type) -> list[Member]:
     if not is_users_class(kind):
         return []
     items = type.__dict__["__dict__"].__get__(kind).items()
-    return [("attribute", name, item) for name, item in items if not name.startswith("__")]
+    return [("attribute", name, item) for name, item in items if not (_is_bare(item) or name.startswith("__"))]
+
+
+def _is_bare(value: object) -> bool:
+    """Whether it is a function that holds nothing, as most methods are."""
+    return type(value) is types.FunctionType and not (value.__closure__ or value.__defaults__ or vars(value))

@@ -29,13 +29,15 @@ class Reruns:
         self._is_likely |= any(answer.value for answer in self._asked)
         self._asked = [answer for answer in self._asked if answer.value is None]
         again: dict[Call, list[LiveNode]] = {}
+        kinds = {kind for kind in set(map(type, backward.running)) if op_of(kind.__name__) not in VIEW_OPS}
+        kinds.discard(ACCUMULATE_GRAD)
         for node in backward.running:
-            earlier = node.metadata.get(LAST_RUN) if type(node) is not ACCUMULATE_GRAD else None
-            if earlier is not None and op_of(node.name()) not in VIEW_OPS:
+            if type(node) in kinds and (earlier := node.metadata.get(LAST_RUN)) is not None:
                 again.setdefault(earlier, []).append(node)
         found, number = [], backward.numbers.__getitem__
         for earlier, old in again.items():
-            leaves = [node for node in nodes.walk(old) or () if type(node) is ACCUMULATE_GRAD]
+            below = backward.numbers if set(backward.roots).issubset(old) else nodes.walk(old) or ()
+            leaves = [node for node in below if type(node) is ACCUMULATE_GRAD]
             if changed := [leaf for leaf in leaves if self._has_changed(leaf, earlier, backward.call)]:
                 found.append(StaleNodes(earlier, list(map(number, old)), list(map(number, changed))))
         return found

@@ -10,7 +10,6 @@ import torch
 from gradsan._torch import nodes, saves
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.inspect.holders import Heap
-from gradsan.model.events import Call
 from gradsan.model.graph import Graph, Leaf, Node
 from gradsan.model.holder import Holder
 from gradsan.record.records import CUTS, FREED_BY, HELD, inferred, record_of
@@ -53,17 +52,22 @@ class Snapshot:
 
 
 def take(
-    outputs: Sequence[Any], *, also: Iterable[Any] = (), limit: int | None = None, probe: bool | None = True
+    outputs: Sequence[Any],
+    *,
+    also: Iterable[Any] = (),
+    limit: int | None = None,
+    probe: bool | None = True,
+    walked: dict[LiveNode, int] | None = None,
 ) -> Snapshot:
     """The graph under the outputs, and under `also`, which are not roots. OverflowError past `limit` nodes.
 
-    `probe` is that of saves.read, or None to leave the saves out.
+    `probe` is that of saves.read, or None to leave the saves out. `walked` spares a second walk.
     """
     roots = [node for node in map(nodes.node_of, outputs) if node is not None]
-    numbers = nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
+    numbers = walked or nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
     if numbers is None:
         raise OverflowError(f"the graph has more than {limit:,} nodes")
-    described = [_describe(live, index, numbers, probe) for live, index in numbers.items()]
+    described = _describe(numbers, probe)
     _align(described, list(numbers))
     if not nodes.KNOWS_FORMS:
         scalars = (nodes.node_of(one) for one in outputs if isinstance(one, torch.Tensor) and one.numel() == 1)
@@ -71,21 +75,26 @@ def take(
     return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
 
 
-def _describe(live: LiveNode, index: int, numbers: dict[LiveNode, int], probe: bool | None) -> Node:
-    inputs = tuple([numbers.get(other) for other, _ in live.next_functions])
-    node = Node(index, live.name(), nodes.sequence(live), inputs, shape=nodes.output_shape(live))
-    if (kind := type(live)) is ACCUMULATE_GRAD:
-        node.leaf = Leaf(id(live.variable), isinstance(live.variable, torch.nn.Parameter))
-    elif probe is not None and saves.may_save(kind):
-        node.saves = tuple([save for save, _ in saves.read(live, probe=probe)])
-        node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
-    metadata = live.metadata
-    if record := record_of(live):
-        node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
-    ran_in: Call | None = metadata.get(FREED_BY)
-    node.ran_in, node.earlier_holders = ran_in, metadata.get(HELD, ())
-    node.cuts = metadata.get(CUTS, ())
-    return node
+def _describe(numbers: dict[LiveNode, int], probe: bool | None) -> list[Node]:
+    described, number, shape_of = [], numbers.get, nodes.output_shape
+    saving = {kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)}
+    for live, index in numbers.items():
+        inputs = tuple([number(other) for other, _ in live.next_functions])
+        described.append(node := Node(index, live.name(), nodes.sequence(live), inputs))
+        node.shape, metadata = shape_of(live), live.metadata
+        if type(live) is ACCUMULATE_GRAD:
+            node.leaf = Leaf(id(live.variable), isinstance(live.variable, torch.nn.Parameter))
+        elif type(live) in saving:
+            node.saves = tuple([save for save, _ in saves.read(live, probe=bool(probe))])
+            node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
+        if (record := record_of(live)) is not None:
+            node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
+        node.ran_in, node.earlier_holders, node.cuts = (
+            metadata.get(FREED_BY),
+            metadata.get(HELD, ()),
+            metadata.get(CUTS, ()),
+        )
+    return described
 
 
 def _mark_scalars(described: list[Node], pending: list[int]) -> None:

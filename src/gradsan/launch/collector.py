@@ -34,6 +34,7 @@ class Collector:
         self._memory: dict[str, Memory] = {}
         self._gradients: dict[str, Gradients] = {}
         self._least_steps: dict[str, int] = {}
+        self._sources: dict[str, SourceFile | None] = {}
         self._versions = {"gradsan": gradsan.__version__}
 
     def poll(self) -> bool:
@@ -101,7 +102,11 @@ class Collector:
         from gradsan.source import files
 
         edited = self.edited.get(os.path.realpath(path))
-        return files.SourceFile(path, files.decode(edited)[0]) if edited else files.read(path)
+        source = files.SourceFile(path, files.decode(edited)[0]) if edited else files.read(path)
+        known = self._sources.get(path)
+        if not (source and known and source.text == known.text):  # else it need not be parsed again
+            self._sources[path] = source
+        return self._sources[path]
 
     def _merged(self, findings: Iterable[Finding]) -> list[Finding]:
         read = functools.cache(self._read)

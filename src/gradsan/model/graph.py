@@ -153,14 +153,14 @@ class Graph:
     def route(self, starts: Iterable[Node], goal: Callable[[Node], bool]) -> list[Node] | None:
         """A shortest way down from one of the starts to a goal."""
         came_from: dict[Node, Node | None] = dict.fromkeys(starts)
-        queue = list(came_from)
+        queue, inputs = list(came_from), self._inputs
         for node in queue:
             if goal(node):
                 way = [node]
                 while (previous := came_from[way[-1]]) is not None:
                     way.append(previous)
                 return way[::-1]
-            for other in self.inputs_of(node):
+            for other in inputs[node.index]:
                 if other not in came_from:
                     came_from[other] = node
                     queue.append(other)
@@ -169,12 +169,14 @@ class Graph:
 
 def _reach(starts: Iterable[Node], neighbours: list[list[Node]], through: Callable[[Node], bool] | None) -> list[Node]:
     found = list(dict.fromkeys(starts))
-    seen = set(found)
+    seen = bytearray(len(neighbours))
+    for node in found:
+        seen[node.index] = True
     for node in found:
         if through is None or through(node):
             for other in neighbours[node.index]:
-                if other not in seen:
-                    seen.add(other)
+                if not seen[other.index]:
+                    seen[other.index] = True
                     found.append(other)
     return found
 

@@ -48,24 +48,28 @@ def order(graph: Graph, inputs: Iterable[Node] | None = None, *, accumulates: bo
         visited = needed | wanted
 
     waiting = [0] * len(graph.nodes)
-    for node in graph.root_nodes + [other for user in reached for other in graph.inputs_of(user)]:
-        waiting[node.index] += 1
+    for index in graph.roots + [index for user in reached for index in user.inputs if index is not None]:
+        waiting[index] += 1
 
     ready: list[Ready] = []
-
-    def deliver(targets: list[Node]) -> None:
+    runs, targets = [], graph.root_nodes
+    while True:
+        arrived = []
         for target in targets:
             waiting[target.index] -= 1
             if not waiting[target.index] and target in visited:
+                arrived.append(target)
+        if len(arrived) == 1 and not ready:  # along a chain there is nothing to choose
+            node = arrived[0]
+        else:
+            for target in arrived:
                 heapq.heappush(ready, Ready.of(target))
-
-    runs = []
-    deliver(graph.root_nodes)
-    while ready:
-        node = heapq.heappop(ready).node
+            if not ready:
+                break
+            node = heapq.heappop(ready).node
         if node in needed:
             runs.append(node)
-            deliver(graph.inputs_of(node))
+        targets = graph.inputs_of(node) if node in needed else []
     if inputs is None:
         graph.whole_pass = list(runs)
     return runs

@@ -72,8 +72,13 @@ class Sketch:
         weights = self.folder.weights
         with_ops = {i for node, i in numbers.items() if node not in weights}
         tails = {node: i for node, i in numbers.items() if not (node in weights and i in with_ops)}
-        pairs = {(tails.get(source, i), i) for node, i in numbers.items() for source in self.graph.inputs_of(node)}
-        return [Arrow(tail, head, style) for tail, head in sorted(pairs) if tail != head]
+        pairs = {
+            (tail, head)
+            for node, head in numbers.items()
+            for source in self.graph.inputs_of(node)
+            if (tail := tails.get(source, head)) != head
+        }
+        return [Arrow(tail, head, style) for tail, head in sorted(pairs)]
 
     def _box(self, group: Group) -> Box:
         nodes, last = group.nodes, group.nodes[-1]

@@ -52,7 +52,8 @@ class Op:
 
 def constant_in(op: Op, may_be_rebuilt: bool) -> float | None:
     """The one Python number among the operands, or the value of a tensor that may have been made from one."""
-    found = [item for item in op.items if issubclass(type(item), Real) and not issubclass(type(item), Integral)]
+    others = [item for item in op.items if type(item) is not PLAIN[0] and type(item) is not int]
+    found = [item for item in others if issubclass(type(item), Real) and not issubclass(type(item), Integral)]
     if may_be_rebuilt:
         found += [one for one in op.tensors if not one.requires_grad and one.is_cpu and one.is_floating_point()]
     return float(found[0]) if len(found) == 1 else None

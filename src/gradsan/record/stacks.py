@@ -1,6 +1,5 @@
 """From frames to the user's stack."""
 
-import traceback
 from types import CodeType, FrameType
 
 from gradsan._torch.functions import RELAY
@@ -95,8 +94,11 @@ def caller(frame: FrameType) -> tuple[Stack, str | None]:
     if (known := _callers.get(place := key_of(frame))) is None:
         if len(_callers) > _MOST_CALLERS:
             _callers.clear()
-        codes = [above.f_code for above, _ in traceback.walk_stack(frame)]  # they keep their ids taken
-        known = _callers[place] = (stack_of(users_frames(frame)), calling_library(frame)), codes
+        known = _callers[place] = (stack_of(users_frames(frame)), calling_library(frame)), []
+        above: FrameType | None = frame
+        while above is not None:
+            known[1].append(above.f_code)  # it keeps its id taken
+            above = above.f_back
     return known[0]
 
 

@@ -24,7 +24,8 @@ def indent_of(source: SourceFile, line: int) -> str:
 
 
 def indent_unit(source: SourceFile) -> str:
-    heads = (node for node in source.nodes if isinstance(node, ast.stmt) and starts_a_line(node))
+    inner = (node for top in source.tree.body for node in sorted(ast.walk(top), key=syntax.start))
+    heads = (node for node in inner if isinstance(node, ast.stmt) and starts_a_line(node))
     return next(filter(None, (indent_of(source, node.lineno) for node in heads)), "    ")
 
 

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import importlib.util
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
@@ -50,12 +51,23 @@ def _write(source: SourceFile, intents: tuple[Intent, ...]) -> tuple[list[Edit],
     from gradsan.rewrite import writer  # libcst takes half a second to import
 
     changed = apply(source.text, edits := writer.edits_for(source, intents))
+    if changed == source.text:
+        return None
     try:
         with ignoring_warnings():
-            compile(changed, source.path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            compile(_around(source, edits), source.path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, RecursionError):
         return None
-    return None if changed == source.text else (edits, _preview(source, changed))
+    return edits, _preview(source, changed)
+
+
+def _around(source: SourceFile, edits: list[Edit]) -> str:
+    """The edited top-level statements and their neighbours. Compiling a long file whole takes half a second."""
+    body = [one for one in source.tree.body if not one.col_offset]
+    starts = [0, *(source.starts[(getattr(one, "decorator_list", None) or [one])[0].lineno - 1] for one in body)]
+    first = bisect(starts, min(edit.start for edit in edits)) - 2
+    last = bisect(starts, max(edit.end for edit in edits)) + 1
+    return apply(source.text[: starts[last] if last < len(starts) else None], edits)[starts[max(first, 0)] :]
 
 
 def _common_start(old: list[str], new: list[str]) -> int:

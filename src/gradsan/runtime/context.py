@@ -65,7 +65,7 @@ class LiveContext:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return snapshot.take(self.backward.request.outputs)
+        return snapshot.take(self.backward.request.outputs, walked=self.backward.numbers)
 
     @cached_property
     def _scene(self) -> Scene:

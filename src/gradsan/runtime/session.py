@@ -30,7 +30,7 @@ from gradsan.runtime.context import Instruments, LiveContext
 from gradsan.runtime.dispatch import Dispatcher
 from gradsan.runtime.ledger import Ledger
 
-_MOST_ERRORS = 1000
+_MOST_ERRORS, _MOST_LONG_GLANCES = 1000, 40
 
 
 class Session:
@@ -45,7 +45,7 @@ class Session:
         also: Iterable[Detector] = (),
     ) -> None:
         self.ledger, self.history, self.fault = ledger, History(), ledger.fault
-        self.calls_before_fork = 0
+        self.calls_before_fork = self._long_glances = 0
         self._explained: dict[object, list[Finding]] = {}
         detectors = [*registry.start(ledger.ignored, ["nan"] * nan + ["verify"] * verify, self.fault), *also]
         self._dispatcher = Dispatcher(detectors, ledger, self.fault)
@@ -100,8 +100,15 @@ class Session:
                 self._regions.nested_call_begins(backward)
             if backward.numbers:
                 if self.recorder.sampler.names_holders(backward.call):
-                    snapshot.remember_holders(holders.search(backward.frames, holders.GLANCE))
+                    self._remember_holders(backward)
                 self._report_progress()
+
+    def _remember_holders(self, backward: Backward) -> None:
+        heap = holders.search(
+            backward.frames, holders.GLANCE if self._long_glances < _MOST_LONG_GLANCES else holders.BRIEF
+        )
+        self._long_glances += heap.gave_up
+        snapshot.remember_holders(heap)
 
     def backward_ends(self, backward: Backward, error: BaseException | None) -> None:
         for mismatch in self._regions.silent_mismatches() if self._regions and error is None else ():

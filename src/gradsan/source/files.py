@@ -66,10 +66,6 @@ class SourceFile:
             node.source_file = self
         return tree
 
-    @cached_property
-    def nodes(self) -> list[ast.expr | ast.stmt]:
-        return self.on_lines(range(1, len(self.lines) + 1))
-
     def on_lines(self, numbers: Sequence[int], *, expressions: bool = True) -> list[ast.expr | ast.stmt]:
         """The nodes that reach into any of these sorted lines, in the order of the text."""
 

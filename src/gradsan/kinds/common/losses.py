@@ -9,8 +9,10 @@ _KEEPS_A_WEIGHT = VIEW_OPS | {"ToCopy"}
 
 
 def is_linear(node: Node) -> bool:
-    scaled = node.op in ("Mul", "Div", "Dot") and node.inputs.count(None) == len(node.inputs) - 1
-    return node.op in LINEAR_OPS or node.op in VIEW_OPS or (scaled and (node.op != "Div" or node.inputs[0] is not None))
+    if (op := node.op) in LINEAR_OPS or op in VIEW_OPS:
+        return True
+    scaled = op in ("Mul", "Div", "Dot") and node.inputs.count(None) == len(node.inputs) - 1
+    return scaled and (op != "Div" or node.inputs[0] is not None)
 
 
 def top(graph: Graph) -> list[Node]:

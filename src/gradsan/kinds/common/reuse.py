@@ -232,7 +232,8 @@ class Reuse:
         if user and len(events) == 4 and user.born <= self.earlier.index:
             events[1], events[2] = events[2], events[1]
         finding = Finding(kind, message, "error", names, node.site, innermost(self.earlier.stack), events=events)
-        bands = step_bands({self.step_of(one) for one in self.scene.graph.nodes if not one.leaf} | {self.earlier.step})
+        unlike = {(one.step, one.born, id(one.stack)): one for one in self.scene.graph.nodes if not one.leaf}
+        bands = step_bands({self.step_of(one) for one in unlike.values()} | {self.earlier.step})
 
         def band(one: Node) -> str:
             if one.leaf or self.earlier.step == call.step:

@@ -38,7 +38,7 @@ def find_reuse(scene: Scene) -> Reuse | None:
     freers: dict[Node, Call] = {}
     before = scene.call.freed_before
     for node in plan.order(scene.graph, scene.inputs, accumulates=scene.call.accumulates):
-        if before is not None and node.sequence not in before:
+        if not node.saves or (before is not None and node.sequence not in before):
             continue
         if node.has(State.FREED) and node.reads_saves is not False and (freer := _freer(scene, node)):
             freers[node] = freer
