@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -15,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradsan
 import support
+from gradsan.inspect import holders
 from gradsan.record.records import record_of
-from gradsan.runtime import session
 from gradsan.runtime.session import Session
 from support import here
 
@@ -230,15 +231,8 @@ def test_an_exception_through_a_traced_op_keeps_nothing_alive():
         gc.enable()
 
 
-def test_a_brief_glance_finds_a_local_state_among_many_globals(watched, monkeypatch):
-    monkeypatch.setattr(session, "_MOST_LONG_GLANCES", 0)
-    (finding,) = watched("""
-globals().update({f"clutter{i}": [[i], [i]] for i in range(2000)})
-def train(weight):
-    memory = {"state": weight}
-    for _ in range(2):
-        memory.update(state=(memory["state"] * weight).exp())
-        memory["state"].sum().backward()
-train(torch.ones(2, requires_grad=True))
-""").findings
-    assert finding.kind == "carried-state" and finding.names[0].startswith("memory")
+def test_a_brief_glance_finds_a_local_state_among_many_globals():
+    names = {f"clutter{i}": [[i], [i]] for i in range(2000)} | {"holders": holders, "sys": sys}
+    exec("def glance(memory): return holders.search([sys._getframe()], holders.BRIEF)", names)
+    heap = names["glance"]({"state": torch.ones(1)})
+    assert heap.gave_up and [str(heap.holder(link)) for link in heap.tensors] == ["memory['state']"]

@@ -158,3 +158,14 @@ def test_a_fault_of_the_recorder_undoes_the_patches_at_once(monkeypatch):
 def test_an_object_of_an_unhashable_class_stops_nothing(watched):
     odd = "    odd = type('Meta', (type,), {'__eq__': lambda a, b: a is b})('Odd', (), {})()"
     assert watched(f"\n{odd}{support.CARRIED}").kinds == ["carried-state"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    ["y.relu_()", "y += 1", "y[0] = 1", "nn.functional.relu(y, True)", "with torch.no_grad(): torch.neg(x, out=y)"],
+)
+def test_a_write_is_seen_however_it_is_called(write, tmp_path):
+    source = f"x = torch.ones(2, requires_grad=True)\ny = x.exp()\nz = y.sum()\n{write}  # here\nz.backward()"
+    path = support.write(tmp_path, source)
+    (finding,) = support.watched(path).findings
+    assert (finding.origin.line, finding.evidence) == (support.line_of(path, "# here"), "observed")

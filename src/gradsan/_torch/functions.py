@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -29,6 +29,7 @@ _RELAY_CODE = (lambda function, arguments, options: function(*arguments, **optio
 _QUESTIONS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _ASKERS = ("torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.autograd")
 _ONLY_READS = frozenset({"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"})
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType)
 _NO_OPTIONS: dict[str, Any] = {}
 
 
@@ -39,6 +40,10 @@ class Observer(Protocol):
         """`after` is called only if this gives something."""
 
     def after(self, name: str, token: Any, result: Any, frame: FrameType) -> None: ...
+
+
+AfterPure = Callable[[str, tuple[Any, ...], Any, FrameType], None]
+"""Called in place of the observer for a call that writes to no operand, with its name, arguments and result."""
 
 
 def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
@@ -70,8 +75,8 @@ _stand_ins: dict[str, Callable[..., bool]] = {}
 class FunctionWatch(TorchFunctionMode):
     """Watches the thread that made it, from `start` to `stop`."""
 
-    def __init__(self, observer: Observer) -> None:
-        self.observer, self.thread = observer, threading.get_ident()
+    def __init__(self, observer: Observer, after_pure: AfterPure | None = None) -> None:
+        self.observer, self.after_pure, self.thread = observer, after_pure, threading.get_ident()
         self.is_on = False
         self.undo = ExitStack()
         self._relays: dict[int, tuple[CodeType, CodeType]] = {}
@@ -87,7 +92,8 @@ class FunctionWatch(TorchFunctionMode):
             elif name in _ONLY_READS:
                 return function(*arguments, **options)
             frame = sys._getframe(1)
-            token = self.observer.before(name, arguments, options) if self.is_on else None
+            after_pure = self.after_pure if type(function) in _BUILT_IN and not options and name[-1:] != "_" else None
+            token = self.observer.before(name, arguments, options) if self.is_on and not after_pure else None
             if sys.gettrace():  # a debugger would stop at the relay's line again
                 result = function(*arguments, **options)
             else:
@@ -97,6 +103,8 @@ class FunctionWatch(TorchFunctionMode):
             raise
         if token is not None:
             self.observer.after(name, token, result, frame)
+        elif after_pure and self.is_on:
+            after_pure(name, arguments, result, frame)
         return result
 
     def _relay(self, frame: FrameType) -> Callable[..., Any]:

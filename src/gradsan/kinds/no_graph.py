@@ -59,7 +59,7 @@ class NoGraph(Detector):
             trainable = {key for key, leaf in seen.leaves().items() if leaf.requires_grad}
             result = _without_graph(scene, failure, trainable)
             result.avoid = "requires_grad_() on the loss: the error would go, and no weight would be trained."
-        if result.origin is None:
+        if result.origin is None or (isinstance(failure, Detached) and result.evidence == "inferred"):
             result.notes += untraced(scene.call, "the place where the graph was lost")
         return [result]
 

@@ -10,7 +10,7 @@ from gradsan._torch import nodes
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 """Reading a subclass would run its code."""
-MOST_ITEMS, _LARGE = 64, 20_000
+MOST_ITEMS, LARGE = 64, 20_000
 _SINGLE = frozenset(map(id, (*PLAIN, int, float, bool, type(None))))
 _SEQUENCES = ("builtins", "torch.return_types")
 
@@ -47,7 +47,7 @@ class Op:
 
     @property
     def is_large(self) -> bool:
-        return len(self.items) >= MOST_ITEMS or (bool(self.tensors) and self.tensors[0].numel() > _LARGE)
+        return len(self.items) >= MOST_ITEMS or (bool(self.tensors) and self.tensors[0].numel() > LARGE)
 
 
 def constant_in(op: Op, may_be_rebuilt: bool) -> float | None:

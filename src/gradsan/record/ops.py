@@ -88,6 +88,17 @@ class OpReader:
         self.history.trace.append(event)
         self._emit(event)
 
+    def is_uneventful(self, arguments: tuple[Any, ...], result: Any) -> bool:
+        """For a call that wrote nothing: whether the graph shows all that it did, as it does for most."""
+        if type(result) is not PLAIN[0] or self.followed or self._read or self.history.replicas:
+            return False
+        for item in arguments:
+            if type(item) is not int and not (
+                (type(item) is PLAIN[0] or type(item) is PLAIN[1]) and item.requires_grad
+            ):
+                return False
+        return result.requires_grad and bool(arguments) and type(arguments[0]) is not int
+
     def read(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
         if special := self._special.get(name):
             special(op, result, frame)

@@ -14,7 +14,7 @@ from gradsan.model.events import Call, RequiresGrad, Sources, Traced, ZeroGrad
 from gradsan.model.history import History
 from gradsan.record import stacks
 from gradsan.record.births import Births
-from gradsan.record.operands import PLAIN, Op
+from gradsan.record.operands import LARGE, PLAIN, Op
 from gradsan.record.ops import OpReader
 from gradsan.record.optimizers import parameters_of
 from gradsan.record.provenance import UNKNOWN, leaves_under
@@ -29,7 +29,7 @@ class Tracer:
         self.ops = OpReader(history, emit)
         self.is_wanted = False
         self.births: Births | None = None
-        self._watch = functions.FunctionWatch(self)
+        self._watch = functions.FunctionWatch(self, self.after_pure)
         self._is_whole = False
         self._steps: calls.PlainSteps | None = None
 
@@ -133,6 +133,21 @@ class Tracer:
                     self.births.read(name, op, result, frame)
         except Exception:
             self._give_up()
+
+    def after_pure(self, name: str, arguments: tuple[Any, ...], result: Any, frame: FrameType) -> None:
+        try:
+            sampler = self.sampler
+            if sampler.ops_left > 0 and not (self.births or functions.is_transformed()):
+                with nodes.hidden_from_modes():
+                    if self.ops.is_uneventful(arguments, result):
+                        sampler.ops_left -= 1
+                        if sampler.allowance > 0 and arguments[0].numel() > LARGE:
+                            sampler.allowance -= LARGE_OP
+                        return
+        except Exception:
+            return self._give_up()
+        if op := self.before(name, arguments, {}):
+            self.after(name, op, result, frame)
 
     def _zero_grad_begins(self, owner: Optimizer | torch.nn.Module, frame: FrameType) -> None:
         try:
