@@ -1,4 +1,4 @@
-"""CPU time of four training loops under gradsan and under anomaly mode, as multiples of a plain run's.
+"""CPU time of five training loops under gradsan and under anomaly mode, as multiples of a plain run's.
 
 The three runs of a round share one core at the same time, where the system allows, so that a machine
 whose speed drifts slows them alike. Each figure is the median of the rounds: `overhead.py [ROUNDS]`.
@@ -28,6 +28,18 @@ def many_small_ops():
     return model, loss, 300
 
 
+def never_repeats():
+    cell, frames = nn.Linear(32, 32), torch.randn(300, 4, 32)
+
+    def loss():
+        hidden = frames[0]
+        for frame in frames[: torch.randint(100, 300, ())]:
+            hidden = (frame + cell(hidden)).tanh()
+        return hidden.square().mean()
+
+    return cell, loss, 300
+
+
 def short_steps():
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
     images, digits = torch.randn(64, 784), torch.randint(10, (64,))
@@ -52,6 +64,7 @@ def large_heap():
 
 
 def train(name, mode):
+    torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     model, loss, steps = globals()[name]()
@@ -79,7 +92,7 @@ if len(sys.argv) == 3:
 else:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    for name in ("many_small_ops", "short_steps", "transformer", "large_heap"):
+    for name in ("many_small_ops", "never_repeats", "short_steps", "transformer", "large_heap"):
         rounds = [one_round(name) for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3)]
         print(
             "{:15} plain {:.1f} s  gradsan {:.2f}x  anomaly mode {:.2f}x".format(

@@ -114,6 +114,11 @@ FAULTS = {
     "a conversion": ("forbidden-operation", "hidden = hidden.exp()  # here\nif late:\n    hidden.numpy()", BACKWARD),
     "a loss that is rebuilt": ("no-graph", "if late:\n    return torch.tensor(hidden.sum().item())  # here", BACKWARD),
     "a loss that is detached": ("no-graph", "", "if late:\n    loss = loss.detach()  # here\nloss.backward()"),
+    "an output that is detached": (
+        "no-graph",
+        "",
+        "if late:\n    loss = loss.detach()  # here\nnn.functional.mse_loss(loss, torch.ones(())).backward()",
+    ),
     "a layer behind a rounding": (
         "zero-gradient",
         "if late:\n    hidden = hidden + self.gate.requires_grad_()(x).round()  # here",
@@ -200,8 +205,30 @@ def test_a_loss_whose_cut_is_in_doubt_gets_no_line(inside, watched):
     assert (finding.kind, finding.origin) == ("no-graph", None)
 
 
-def test_batches_that_are_skipped_on_purpose_are_no_fault(watched):
-    assert watched(program(outside=f"{BACKWARD}\nif late and step % 20:\n    optimizer.zero_grad()")).findings == []
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "with torch.set_grad_enabled(not late):\n    loss = loss * 2",
+        "if late:\n    loss = loss.argmax().float()",
+        "if late:\n    loss = loss.detach()\nloss = loss * 2",
+        "net.kept = loss.detach() if late else loss\nloss = net.kept * 2",
+    ],
+)
+def test_a_cut_that_never_runs_is_not_blamed(cause, watched):
+    (finding,) = watched(program(outside=f"{cause}\nif step < 0:\n    loss = loss.detach()\n{BACKWARD}")).findings
+    assert (finding.kind, finding.origin) == ("no-graph", None)
+
+
+@pytest.mark.parametrize(
+    "clearing",
+    [
+        "if late and step % 20:\n    optimizer.zero_grad()",
+        "if late:\n    net.head.bias.data -= 0.01 * net.head.bias.grad\n    optimizer.zero_grad()",
+    ],
+    ids=["skipped batches", "updates by hand"],
+)
+def test_steps_that_are_empty_on_purpose_are_no_fault(clearing, watched):
+    assert watched(program(outside=f"{BACKWARD}\n{clearing}")).findings == []
 
 
 @pytest.mark.parametrize(

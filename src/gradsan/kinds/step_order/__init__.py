@@ -141,7 +141,9 @@ class StepOrder(Detector):
         tally.updates += 1
         tally.carried += bool(cycle.carried)
         tally.empty += cycle.is_empty and bool(wiped)
-        tally.starved = tally.starved + 1 if cycle.is_empty and wiped and len(seen.history.stepping) == 1 else 0
+        last_read = max((seen.history.last_reads.get(leaf, 0) for leaf in cycle.leaves), default=0)
+        is_wasted = cycle.is_empty and any(last_read <= wipe.call.index for wipe in wiped)
+        tally.starved = tally.starved + 1 if is_wasted and len(seen.history.stepping) == 1 else 0
         tally.thrown_away += [len(thrown)] * (cycle.is_whole and not cycle.is_empty)
         tally.is_suspect = bool(cycle.carried or (thrown and all(tally.thrown_away)) or is_open)
         tally.is_suspect |= cycle.is_empty and not tally.sound and tally.updates <= 2 * ENOUGH_UPDATES
