@@ -2,10 +2,12 @@
 
 import sys
 import traceback
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 import gradsan
 import support
@@ -85,6 +87,7 @@ def test_attention_keeps_its_fast_path():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_works():
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.LayerNorm(2)), torch.randn(3, 2)
     with gradsan.watch() as watch:
@@ -169,3 +172,15 @@ def test_a_write_is_seen_however_it_is_called(write, tmp_path):
     path = support.write(tmp_path, source)
     (finding,) = support.watched(path).findings
     assert (finding.origin.line, finding.evidence) == (support.line_of(path, "# here"), "observed")
+
+
+def test_selective_checkpointing_gives_the_same_gradient():
+    def gradient():
+        x = torch.arange(3.0, requires_grad=True)
+        contexts = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.sin.default])
+        checkpoint.checkpoint(lambda x: x.sin().exp(), x, use_reentrant=False, context_fn=contexts).sum().backward()
+        return x.grad
+
+    with gradsan.watch() as watch:
+        watched = gradient()
+    assert torch.equal(watched, gradient()) and watch.findings == []

@@ -34,6 +34,7 @@ def observe_saves(
             if on_save := begins(region() if callable(region) else region):
                 pack = self.pack_hook
 
+                @functools.wraps(pack)  # torch 2.16 knows its own hooks by an attribute
                 def pack_observed(tensor: torch.Tensor) -> Any:
                     on_save(tensor)
                     return pack(tensor)
