@@ -24,6 +24,7 @@ The fix clears, then computes, then steps:
 These mistakes are reported too:
 
 - A gradient is never cleared, or an optimizer never steps.
+- Your only optimizer has worked, and then finds its gradients cleared for 24 steps in a row.
 - You add up gradients over several batches, but call zero_grad() for each, so only the last one counts.
 - With two networks, the loss of one also fills the .grad of the other, and you do not clear that before
   the other's own backward(). This is common in GANs.
