@@ -42,10 +42,6 @@ class Observer(Protocol):
     def after(self, name: str, token: Any, result: Any, frame: FrameType) -> None: ...
 
 
-AfterPure = Callable[[str, tuple[Any, ...], Any, FrameType], None]
-"""Called in place of the observer for a call that writes to no operand, with its name, arguments and result."""
-
-
 def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
     def ask(*values: Any) -> bool:
         if not question(*values):
@@ -75,8 +71,9 @@ _stand_ins: dict[str, Callable[..., bool]] = {}
 class FunctionWatch(TorchFunctionMode):
     """Watches the thread that made it, from `start` to `stop`."""
 
-    def __init__(self, observer: Observer, after_pure: AfterPure | None = None) -> None:
-        self.observer, self.after_pure, self.thread = observer, after_pure, threading.get_ident()
+    def __init__(self, observer: Observer, *, skips_before: bool = False) -> None:
+        """With `skips_before`, a call that writes nothing goes only to `after`, with its arguments as the token."""
+        self.observer, self.skips_before, self.thread = observer, skips_before, threading.get_ident()
         self.is_on = False
         self.undo = ExitStack()
         self._relays: dict[int, tuple[CodeType, CodeType]] = {}
@@ -92,8 +89,12 @@ class FunctionWatch(TorchFunctionMode):
             elif name in _ONLY_READS:
                 return function(*arguments, **options)
             frame = sys._getframe(1)
-            after_pure = self.after_pure if type(function) in _BUILT_IN and not options and name[-1:] != "_" else None
-            token = self.observer.before(name, arguments, options) if self.is_on and not after_pure else None
+            if not self.is_on:
+                token = None
+            elif self.skips_before and type(function) in _BUILT_IN and not options and name[-1:] != "_":
+                token = arguments
+            else:
+                token = self.observer.before(name, arguments, options)
             if sys.gettrace():  # a debugger would stop at the relay's line again
                 result = function(*arguments, **options)
             else:
@@ -103,8 +104,6 @@ class FunctionWatch(TorchFunctionMode):
             raise
         if token is not None:
             self.observer.after(name, token, result, frame)
-        elif after_pure and self.is_on:
-            after_pure(name, arguments, result, frame)
         return result
 
     def _relay(self, frame: FrameType) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ class Tracer:
         self.ops = OpReader(history, emit)
         self.is_wanted = False
         self.births: Births | None = None
-        self._watch = functions.FunctionWatch(self, self.after_pure)
+        self._watch = functions.FunctionWatch(self, skips_before=True)
         self._is_whole = False
         self._steps: calls.PlainSteps | None = None
 
@@ -125,29 +125,27 @@ class Tracer:
             self._give_up()
         return None
 
-    def after(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
+    def after(self, name: str, token: Op | tuple[Any, ...], result: Any, frame: FrameType) -> None:
         try:
             with nodes.hidden_from_modes():
-                self.ops.read(name, op, result, frame)
-                if self.births:
+                op = token if isinstance(token, Op) else self._op_if_eventful(name, token, result)
+                if op:
+                    self.ops.read(name, op, result, frame)
+                if op and self.births:
                     self.births.read(name, op, result, frame)
         except Exception:
             self._give_up()
 
-    def after_pure(self, name: str, arguments: tuple[Any, ...], result: Any, frame: FrameType) -> None:
-        try:
-            sampler = self.sampler
-            if sampler.ops_left > 0 and not (self.births or functions.is_transformed()):
-                with nodes.hidden_from_modes():
-                    if self.ops.is_uneventful(arguments, result):
-                        sampler.ops_left -= 1
-                        if sampler.allowance > 0 and arguments[0].numel() > LARGE:
-                            sampler.allowance -= LARGE_OP
-                        return
-        except Exception:
-            return self._give_up()
-        if op := self.before(name, arguments, {}):
-            self.after(name, op, result, frame)
+    def _op_if_eventful(self, name: str, arguments: tuple[Any, ...], result: Any) -> Op | None:
+        """For a call that wrote nothing, whose operands are therefore as they were."""
+        sampler = self.sampler
+        may_pass = sampler.ops_left > 0 and not (self.births or functions.is_transformed())
+        if not (may_pass and self.ops.is_uneventful(arguments, result)):
+            return self.before(name, arguments, {})
+        sampler.ops_left -= 1
+        if sampler.allowance > 0 and arguments[0].numel() > LARGE:
+            sampler.allowance -= LARGE_OP
+        return None
 
     def _zero_grad_begins(self, owner: Optimizer | torch.nn.Module, frame: FrameType) -> None:
         try:
