@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from types import CodeType
 from typing import Any
 
@@ -27,6 +28,7 @@ _FLAT_OPS = ("Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc", "Gt", "Ge", "Lt",
 _MAY_BE_FLAT = frozenset(f"{op}Backward{overload}" for op in _FLAT_OPS for overload in (0, 1))
 _MAY_BE_FLAT |= {"SoftmaxBackward0", "LogSoftmaxBackward0", "DivBackward2", "DivBackward3"}
 _FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+_PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
 hidden_from_modes = torch._C.DisableTorchFunction
 
 
@@ -202,6 +204,22 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
 
 
+def few_bytes_of(tensor: torch.Tensor, most: int) -> bytes | None:
+    """The values of a small, ordinary tensor in the CPU's memory, for a fraction of what any op on it costs."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
+        return None
+    try:
+        memory = tensor.untyped_storage()
+        size = tensor.nbytes
+        if not 0 < size <= most or not memory.nbytes() or tensor.is_neg():
+            return None
+        values = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+        address = values.data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have no memory of their own
+        return None
+    return ctypes.string_at(address, size) if address else None
+
+
 def allows_tf32(*, cudnn: bool) -> bool:
     """Once a program has used the newer of PyTorch's two settings, reading the older one raises."""
     try:
@@ -219,7 +237,7 @@ def has_plain_data(tensor: torch.Tensor) -> bool:
     """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
         return False
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
     return plain and not tensor.is_meta and not tensor.is_nested and storage_of(tensor)[1] > 0
 
 
@@ -227,6 +245,8 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """The values that this process holds, if they can be read: of a DTensor, its shard."""
     if tensor is None:
         return None
+    if type(tensor) in _PLAIN_TYPES:
+        return tensor if has_plain_data(tensor) else None
     is_sharded = any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)  # importing it takes seconds
     local: torch.Tensor = tensor._local_tensor if is_sharded else tensor  # type: ignore[attr-defined]
     return local if has_plain_data(local) else None
@@ -270,7 +290,9 @@ def python_tensors() -> list[torch.Tensor]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     wanted = set(map(id, kinds))  # not every class can be hashed
-    return [value for value in gc.get_objects() if id(type(value)) in wanted]
+    everything = gc.get_objects()
+    is_tensor = map(wanted.__contains__, map(id, map(type, everything)))
+    return list(compress(everything, is_tensor))
 
 
 def running_node() -> LiveNode | None:
@@ -289,6 +311,14 @@ def is_hook_table(attribute: str) -> bool:
 
 def module_members(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
     """What a module with this `__dict__` holds, under the names that its user writes."""
-    groups = ("_parameters", "_buffers", "_modules")
-    members = [item for item in attributes.items() if item[0] not in groups]
-    return members + [item for group in groups for item in attributes.get(group, {}).items()]
+    own, layers = module_contents(attributes)
+    return [*own, *layers.items()]
+
+
+def module_contents(attributes: dict[str, Any]) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
+    """The same, with its layers apart."""
+    others = attributes.copy()
+    parameters = others.pop("_parameters", {})
+    buffers = others.pop("_buffers", {})
+    layers = others.pop("_modules", {})
+    return [*others.items(), *parameters.items(), *buffers.items()], layers

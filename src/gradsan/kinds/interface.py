@@ -47,6 +47,9 @@ class Context(Protocol):
     def scene(self, *, named: bool = True) -> Scene:
         """The graph of the backward call under way. Naming its nodes costs a search of the heap."""
 
+    def oldest_step(self) -> int | None:
+        """The earliest step that made a node of that graph, at far less cost. None if only `scene` can tell."""
+
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         """Those that the call fills and those that optimizers hold. `wait` waits for a GPU's answers."""
 

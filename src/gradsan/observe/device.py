@@ -57,20 +57,26 @@ class Answer:
         return self._number
 
 
+YES, NO = Answer(True), Answer(False)
+
+
 class Question:
     """One that is asked again and again. Its value is the latest answer that has arrived."""
 
+    __slots__ = ("_unanswered", "value")
+
     def __init__(self) -> None:
         self.value: bool | None = None
-        self._unanswered: list[Answer] = []
+        self._unanswered: tuple[Answer, ...] = ()
 
     def update(self, answer: Answer) -> bool | None:
-        asked, self._unanswered = [*self._unanswered, answer], []
-        for one in asked:
+        unanswered = []
+        for one in (*self._unanswered, answer):
             if (value := one.value) is None:
-                self._unanswered.append(one)
+                unanswered.append(one)
             else:
                 self.value = value
-                self._unanswered.clear()  # they are older, and must not replace it
-        del self._unanswered[1:-1]  # the oldest stays, or a device that is always behind would never be heard
+                unanswered.clear()  # they are older, and must not replace it
+        del unanswered[1:-1]  # the oldest stays, or a device that is always behind would never be heard
+        self._unanswered = tuple(unanswered)
         return self.value

@@ -18,7 +18,8 @@ from gradsan.observe import stacks
 from gradsan.observe.graph import held_graphs, records, snapshot, workers
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.snapshot import Snapshot
-from gradsan.observe.heap import all_models, holders, members, places
+from gradsan.observe.heap import all_models, holders, members
+from gradsan.observe.heap.places import Places
 from gradsan.observe.heap.stores import StoreFinder
 from gradsan.observe.recorder import Recorder
 from gradsan.observe.weights.audit import Auditor
@@ -77,7 +78,7 @@ class LiveContext:
 
     def _complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
         """Adds what only the recorder knows to a snapshot, and gives the optimizers of each parameter."""
-        owners = self._instruments.recorder.optimizers.owners()
+        owners = self._owners
         steps = {call.index: call.step for call in self.history.calls}
         for node in taken.graph.nodes:
             if node.leaf:
@@ -96,38 +97,52 @@ class LiveContext:
             scene.search_gave_up, scene.attached = self.heap.gave_up, snapshot.attached_identifiers(self.heap)
         return scene
 
-    @cached_property
+    def oldest_step(self) -> int | None:
+        is_one_count = self._sampler.is_single_threaded and not self._sampler.has_workers
+        return self.backward.oldest_step() if is_one_count else None
+
+    @property
     def filled(self) -> list[torch.Tensor]:
-        filled = self._backward and self._backward.call.leaves
-        return [leaf for leaf in self.backward.leaves if id(leaf) in filled] if filled else []
+        return self._backward.filled if self._backward and self._backward.call.leaves else []
 
     @cached_property
-    def _with_readable_grad(self) -> list[torch.Tensor]:
+    def _owners(self) -> dict[int, frozenset[int]]:
+        return self._instruments.recorder.optimizers.owners()
+
+    @cached_property
+    def _tensors(self) -> dict[int, torch.Tensor]:
+        """Those that optimizers hold, and those that the call fills."""
+        tensors = self._instruments.recorder.optimizers.parameters()
+        tensors.update(zip(map(id, self.filled), self.filled, strict=True))
+        return tensors
+
+    def _with_readable_grad(self, leaves: Collection[int]) -> list[torch.Tensor]:
         if not self._sampler.is_single_threaded:
             return []
-        tensors = self._instruments.recorder.optimizers.parameters() | {id(leaf): leaf for leaf in self.filled}
-        return [one for one in tensors.values() if one.is_leaf]
+        return [one for key, one in self._tensors.items() if key in leaves and one.is_leaf]
 
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         if wait not in self._leaves:
-            self._leaves[wait] = self._instruments.auditor.states(self.filled, wait=wait)
+            self._leaves[wait] = self._instruments.auditor.states(self._tensors, self._owners, wait=wait)
         return self._leaves[wait]
 
     def gradients(self) -> dict[int, Gradient]:
-        owners, nobody = self._instruments.recorder.optimizers.owners(), frozenset[int]()
-        stamps = self._instruments.recorder.gradients.stamps(self._with_readable_grad)
+        owners, nobody = self._owners, frozenset[int]()
+        stamps = self._instruments.recorder.gradients.stamps(self._with_readable_grad(self._tensors))
         return {key: Gradient(owners.get(key, nobody), stamp) for key, stamp in stamps.items()}
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
-        wanted = [leaf for leaf in self._with_readable_grad if id(leaf) in leaves]
-        return self._instruments.recorder.gradients.is_nonzero(wanted, unreadable=False)
+        return self._instruments.recorder.gradients.is_nonzero(self._with_readable_grad(leaves), unreadable=False)
 
     def gradient_norm(self, leaves: Collection[int]) -> float | None:
-        wanted = {id(leaf): leaf for leaf in self._with_readable_grad if id(leaf) in leaves}
-        return self._instruments.recorder.gradients.norm(wanted.values())
+        return self._instruments.recorder.gradients.norm(self._with_readable_grad(leaves))
+
+    @cached_property
+    def _places(self) -> Places:
+        return Places(self.heap)
 
     def places(self, leaves: set[int]) -> dict[int, Place]:
-        found = places.places(self.heap, leaves)
+        found = self._places.of(leaves)
         if self.heap.gave_up and len(found) < len(leaves):
             return all_models.places(leaves) | found
         return found

@@ -57,6 +57,8 @@ class AwaitedLines:
         if call.nested or self._looks[key] >= _FEW or seen.live_steps(CYCLE_STEPS) <= CYCLE_STEPS:
             return
         self._looks[key] += 1
+        if (seen.oldest_step() or 0) >= call.step - _FEW:
+            return
         graph = seen.scene(named=False).graph
         old = [node for node in graph.nodes if not node.leaf and node.step and node.step < call.step - _FEW]
         self.lines.update(node.stack for node in old)

@@ -49,10 +49,11 @@ class Backward:
         if not self.numbers:
             return
         call.inputs = frozenset(map(id, self.request.inputs))
-        call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
-        call.depends = frozenset(map(id, self.leaves))
-        call.flat = frozenset(map(Numbering(history).sequence, nodes.flat_among(self.running)))
-        marked = [node.metadata for node in self.running if type(node) is not ACCUMULATE_GRAD]
+        call.depends = call.leaves = frozenset(map(id, self.leaves))
+        if self.request.inputs:
+            call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
+        call.flat = frozenset(map(Numbering(history).sequence, nodes.flat_among(self._ops)))
+        marked = [node.metadata for node in self._ops]
         call.cuts = frozenset(cut for metadata in marked if CUTS in metadata for cut in metadata[CUTS])
         earlier = {metadata[LAST_RUN] for metadata in marked if LAST_RUN in metadata}
         call.reruns = frozenset(other.stack for other in (*earlier, *self._may_have_run(history)))
@@ -67,9 +68,8 @@ class Backward:
         """The recent calls that retained a graph which was not walked, and came after one of these nodes."""
         recent = list(islice(reversed(history.calls), 64))
         if unwalked := [call for call in recent if call.retains and not call.was_walked]:
-            inner = [node for node in self.running if type(node) is not ACCUMULATE_GRAD]
             numbering = Numbering(history)
-            ages = [(r.span.index if (r := record_of(node)) else -1, numbering.sequence(node)) for node in inner]
+            ages = [(r.span.index if (r := record_of(node)) else -1, numbering.sequence(node)) for node in self._ops]
             born, sequence = min(ages, default=(self.call.index + 1, 0))
             yield from (call for call in unwalked if born <= call.index and sequence <= call.top_sequence)
 
@@ -90,6 +90,32 @@ class Backward:
             seen.update(fresh)
             found += fresh
         return list(dict.fromkeys(found))
+
+    @cached_property
+    def _ops(self) -> list[LiveNode]:
+        """The nodes that the call runs, but for those of leaves."""
+        return [node for node in self.running if type(node) is not ACCUMULATE_GRAD]
+
+    @cached_property
+    def filled(self) -> list[torch.Tensor]:
+        """The leaves whose nodes the call runs."""
+        filled = self.call.leaves or ()
+        return self.leaves if filled is self.call.depends else [leaf for leaf in self.leaves if id(leaf) in filled]
+
+    @property
+    def reached(self) -> list[torch.Tensor]:
+        """Those, and the leaves whose gradients it returns."""
+        if not self.call.inputs:
+            return self.filled
+        wanted = self.call.inputs.union(self.call.leaves or ())
+        return [leaf for leaf in self.leaves if id(leaf) in wanted]
+
+    def oldest_step(self) -> int | None:
+        """The step that made the first node of its graph, if one thread has made them all. None if it is unknown."""
+        inner = (node for node in self.numbers if type(node) is not ACCUMULATE_GRAD)
+        oldest = min(inner, key=nodes.sequence, default=None)
+        record = None if oldest is None else record_of(oldest)
+        return record.span.step if record else None
 
     @cached_property
     def leaves(self) -> list[torch.Tensor]:

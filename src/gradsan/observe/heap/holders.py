@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -33,13 +34,15 @@ class Budget(NamedTuple):
     seconds: float
     items: int
     """Of one container, on the first visit."""
+    layers: int = sys.maxsize
+    """Of the modules directly inside one module."""
 
 
-GLANCE = Budget(1500, 0.02, 8)
+GLANCE = Budget(1500, 0.02, 8, 128)
 """For the routine checks of a healthy run."""
-BRIEF = Budget(250, 0.004, 8)
+BRIEF = Budget(250, 0.004, 8, 128)
 """The same where glances keep running out, as in a large test suite. It begins with the local variables."""
-TICK = Budget(6000, 0.03, 64)
+TICK = Budget(6000, 0.03, 64, 256)
 """For a look at what a long forward pass keeps."""
 QUESTION = Budget(20_000, 0.05, 32)
 """For the names in an answer of the engine."""
@@ -58,10 +61,15 @@ class Link(NamedTuple):
     owner: "Link | None" = None
     frame: Site | None = None
 
+    @property
+    def previous(self) -> "Link | None":
+        """The one before it on the way from a variable."""
+        return None if self.access == "variable" else self.owner
+
     def chain(self) -> list["Link"]:
-        links = [self]
-        while links[-1].owner is not None and links[-1].access != "variable":
-            links.append(links[-1].owner)
+        links = [link := self]
+        while link.owner is not None and link.access != "variable":
+            links.append(link := link.owner)
         return links[::-1]
 
     def is_inside(self, kind: type) -> bool:
@@ -80,9 +88,9 @@ class Heap:
     """By the id of each link, which is kept so that its id stays taken."""
 
     def holder(self, link: Link) -> Holder:
-        root, *rest = link.chain()
-        if (borrowed := self._keyed_by_identity(link)) is not None:
+        if type(link.label) is tuple and (borrowed := self._keyed_by_identity(link)) is not None:
             return borrowed
+        root, *rest = link.chain()
         return Holder(str(root.label), tuple(map(self._part_of, rest)), root.frame)
 
     def _part_of(self, link: Link) -> Part:
@@ -107,6 +115,8 @@ def _part(link: Link) -> Part:
     assert link.owner is not None
     container = link.owner.value
     kind = type(container)
+    if issubclass(kind, torch.nn.Module) and link.access != "key":
+        return _part_of_module(link.access, str(link.label))
     name = next((base.__name__ for base in (tuple, list, dict, deque) if issubclass(kind, base)), "")
     if issubclass(kind, torch.nn.Module):
         name = "module"
@@ -125,6 +135,11 @@ def _part(link: Link) -> Part:
     return Part(link.access, str(label), name, length(container), mixed, bounded)  # type: ignore[arg-type]
 
 
+@lru_cache(maxsize=256)
+def _part_of_module(access: Any, label: str) -> Part:
+    return Part(access, label, "module")
+
+
 def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, extra: Iterable[Link] = ()) -> Heap:
     queue = deque([*extra, *_roots(frames, budget is FULL)])
     later: deque[Link] = deque(_library_roots() if libraries else ())
@@ -137,7 +152,7 @@ def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, 
 
     def expand(link: Link, most: int) -> int:
         try:
-            found = members(link.value, most)
+            found = members(link.value, most, budget.layers)
         except Exception:  # another thread changed it, or it is too odd to read; the search can do without
             return 0
         for access, label, item in found:

@@ -22,6 +22,9 @@ ATOMS = frozenset(
     map(id, (str, bytes, int, float, complex, bool, type(None), range, torch.dtype, torch.device, torch.Size))
 )
 """The ids of the types that hold no tensor. A class of the user's may not be hashable."""
+_CONTAINERS = (list, tuple, dict, deque, set, frozenset)
+_TABLES = frozenset(map(id, (OrderedDict, dict, set)))
+_KEYED_MODULES = (torch.nn.ModuleDict, torch.nn.ParameterDict)
 BOUND_OBJECT = "__self__"
 _OPAQUE_HOLDERS: tuple[type, ...] = (partial, type(lru_cache(len)), type(iter([])), type(iter(())), zip, map, enumerate)
 
@@ -53,7 +56,9 @@ def is_a(value: object, kind: type) -> bool:
 
 
 def length(value: Any) -> int:
-    for container in (list, tuple, dict, deque, set, frozenset):
+    if not issubclass(type(value), _CONTAINERS):
+        return 0
+    for container in _CONTAINERS:
         if issubclass(type(value), container):
             return container.__len__(value)
     return 0
@@ -61,7 +66,7 @@ def length(value: Any) -> int:
 
 def attributes(value: object) -> dict[str, Any]:
     kind: Any = type(value)
-    descriptor, slots = _layout(kind) if isinstance(kind, Hashable) else _layout.__wrapped__(kind)
+    descriptor, slots = _layout(kind) if type(kind) is type or isinstance(kind, Hashable) else _layout.__wrapped__(kind)
     found = dict(descriptor.__get__(value)) if descriptor else {}
     for name, slot in slots:
         try:
@@ -80,15 +85,13 @@ def _layout(kind: Any) -> tuple[Any, list[tuple[str, Any]]]:
     return descriptor, slots
 
 
-def members(value: Any, most: int) -> list[Member]:
-    """Of a container with more than `most` items, those at its two ends."""
+def members(value: Any, most: int, most_layers: int = sys.maxsize) -> list[Member]:
+    """Of a container with more than `most` items, those at its two ends. Likewise of a module's layers."""
     kind = type(value)
     if kind is types.FunctionType:
         return _function_members(value)
     if issubclass(kind, torch.nn.Module):
-        named = [pair for pair in nodes.module_members(attributes(value)) if _may_hold(pair[1])]
-        listed = issubclass(kind, torch.nn.ModuleDict | torch.nn.ParameterDict)
-        return [_module_member(name, item, listed) for name, item in named] + _class_members(kind)
+        return _module_members(value, most_layers)
     if issubclass(kind, dict):
         return [("key", key, item) for _, (key, item) in _ends(dict.items(value), length(value), most)]
     if issubclass(kind, tuple) and type(fields := kind.__dict__.get("_fields")) is tuple:
@@ -117,10 +120,14 @@ def members(value: Any, most: int) -> list[Member]:
     return [("attribute", *item) for item in attributes(value).items()] + _class_members(kind)
 
 
-def _may_hold(value: Any) -> bool:
-    """Most of a module's attributes are numbers and empty tables of hooks."""
-    kind = type(value)
-    return id(kind) not in ATOMS and (kind not in (OrderedDict, dict, set) or bool(value))
+def _module_members(module: torch.nn.Module, most_layers: int) -> list[Member]:
+    own, layers = nodes.module_contents(attributes(module))
+    # Most of a module's attributes are numbers and empty tables of hooks.
+    named = [pair for pair in own if (kind := id(type(pair[1]))) not in ATOMS and (kind not in _TABLES or pair[1])]
+    if layers:
+        named += [pair for _, pair in _ends(layers.items(), len(layers), most_layers) if pair[1] is not None]
+    listed = issubclass(type(module), _KEYED_MODULES)
+    return [_module_member(name, item, listed) for name, item in named] + _class_members(type(module))
 
 
 def _module_member(name: str, item: object, listed: bool) -> Member:

@@ -5,17 +5,16 @@ It needs no trace, so it also works under torch.compile. A GPU's answers are pic
 
 import cmath
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from gradsan._torch import nodes
 from gradsan._torch.optimizers import has_zero_rate
-from gradsan.model.events import Audit, Call
+from gradsan.model.events import Audit
 from gradsan.model.graph import Leaf
 from gradsan.model.leaves import LeafState
 from gradsan.observe import device
-from gradsan.observe.device import Answer
+from gradsan.observe.device import NO, YES, Answer
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.sampler import Sampler
 from gradsan.observe.weights import fingerprints
@@ -29,7 +28,8 @@ STALLED_STEPS = 4
 _ANSWER_STEPS = 4
 
 
-class _Asked(NamedTuple):
+@dataclass(slots=True)
+class _Asked:
     record: LeafRecord
     moved: Answer
     is_spoiled: Answer
@@ -47,8 +47,11 @@ class _Look:
 
     @property
     def has_arrived(self) -> bool:
-        answers = [answer for one in self.asked for answer in (one.moved, one.is_spoiled, one.has_gradient) if answer]
-        return all(answer.value is not None for answer in (*answers, self.scale_has_collapsed))
+        answers = {self.scale_has_collapsed}
+        answers.update(one.moved for one in self.asked)
+        answers.update(one.is_spoiled for one in self.asked)
+        answers.update(one.has_gradient for one in self.asked if one.has_gradient)
+        return all(answer.value is not None for answer in answers)
 
 
 class Auditor:
@@ -68,17 +71,21 @@ class Auditor:
         """After the call has run. Gives an audit if one has just been completed."""
         call = backward.call
         self.records.drop_dead()
-        reached = [leaf for leaf in backward.leaves if id(leaf) in (call.leaves or ()) or id(leaf) in call.inputs]
-        for leaf in reached:
-            self._note_reach(leaf, call)
+        reached = backward.reached
+        records = list(map(self.records.of, reached))
+        for leaf, record in zip(reached, records, strict=True):
+            record.first_call = record.first_call or call
+            record.last_reached = call.step
+            record.last_walk = call.index
+            record.walked_version = nodes.version(leaf)
         if call.nested:
             return None
         if self._look is None and self._sampler.audits(call):
-            self._look = self._ask(reached + list(self._optimizers.parameters().values()), wait=False)
+            self._look = self._ask(reached, with_held=True, wait=False)
             self._audited_step = call.step
         elif self._look is None and call.step == self._audited_step:  # each call of a step may reach other leaves
-            missed = [leaf for leaf in reached if self.records.of(leaf).audited_at < call.step]
-            self._look = self._ask(missed, wait=False) if missed else None
+            missed = [leaf for leaf, record in zip(reached, records, strict=True) if record.audited_at < call.step]
+            self._look = self._ask(missed, with_held=False, wait=False) if missed else None
         return self._collect()
 
     def after_step(self) -> None:
@@ -87,7 +94,7 @@ class Auditor:
         seemed_still = step == self._audited_step and self._last_move_step < step
         if seemed_still and step > max(self._checked_step, 1) and self._look is None:
             self._checked_step = step
-            self._look = self._ask(list(self._optimizers.parameters().values()), wait=False)
+            self._look = self._ask([], with_held=True, wait=False)
             self._collect()
 
     def at_end(self, *, wait: bool) -> Audit | None:
@@ -96,52 +103,48 @@ class Auditor:
             return None
         if wait and self._look:
             for asked in self._look.asked:
-                device.wait_for(asked.record.audited.sum)
+                asked.record.audited.wait()
         earlier = self._collect()
         if self._look or not self._optimizers.living() or not self._history.begun:
             return earlier
-        self._look = self._ask(list(self._optimizers.parameters().values()), wait=wait)
+        self._look = self._ask([], with_held=True, wait=wait)
         last = self._collect()
         if last:
             last.is_last = True
         return last or earlier
 
-    def _note_reach(self, leaf: torch.Tensor, call: Call) -> None:
-        record = self.records.of(leaf)
-        if record.first_call is None:
-            record.first_call = call
-        record.last_reached = call.step
-        record.last_walk = call.index, nodes.version(leaf)
-
-    def _ask(self, tensors: list[torch.Tensor], *, wait: bool) -> _Look | None:
+    def _ask(self, leaves: list[torch.Tensor], *, with_held: bool, wait: bool) -> _Look | None:
         if nodes.is_capturing():
             return None
         held = self._optimizers.parameters()
+        tensors = dict(zip(map(id, leaves), leaves, strict=True))
+        if with_held:
+            tensors |= held
         asked = []
-        for identity, tensor in {id(one): one for one in tensors}.items():
-            if tensor.requires_grad or self.records.find(tensor):
-                record = self.records.of(tensor)
-                record.is_weight |= identity in held
-                asked += self._ask_about(tensor, record, is_held=identity in held, wait=wait)
+        for identity, tensor in tensors.items():
+            record = self.records.of(tensor) if tensor.requires_grad else self.records.find(tensor)
+            if record and (one := self._ask_about(tensor, record, is_held=identity in held, wait=wait)):
+                asked.append(one)
         collapsed = self._gradients.scale_has_collapsed(wait=wait)
         return _Look(self._history.step, bool(self._history.update_count), asked, collapsed)
 
-    def _ask_about(self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool) -> list[_Asked]:
+    def _ask_about(self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool) -> _Asked | None:
+        record.is_weight |= is_held
         is_new = record.moved is None and record.audited_at == self._history.step
         if is_new and record.audited.version == nodes.version(tensor):
-            return []
+            return None
         now = Fingerprint(tensor)
         earlier, record.audited = record.audited, now
         if not now.is_comparable(earlier):
-            return []
+            return None
         is_unreached = record.last_reached < record.audited_at
         record.audited_at = self._history.step
         has_gradient = None
         if is_held and is_unreached and self._gradients.of(tensor) is not None:
             has_gradient = self._gradients.is_nonzero([tensor], unreadable=True, wait=wait)
         moved = now.differs_from(earlier, wait=wait)
-        is_spoiled = Answer(_is_spoiled(tensor, record), wait=wait)
-        return [_Asked(record, moved, is_spoiled, has_gradient, is_unreached or not is_held)]
+        is_spoiled = NO if now.is_surely_finite else Answer(_is_spoiled(tensor, record), wait=wait)
+        return _Asked(record, moved, is_spoiled, has_gradient, is_unreached or not is_held)
 
     def _collect(self) -> Audit | None:
         look = self._look
@@ -163,8 +166,8 @@ class Auditor:
 
     def _take(self, asked: _Asked, look: _Look) -> None:
         record = asked.record
-        record.moved = bool(asked.moved.value)
-        record.is_finite = not asked.is_spoiled.value
+        record.moved = asked.moved is YES or bool(asked.moved.value)
+        record.is_finite = asked.is_spoiled is NO or not asked.is_spoiled.value
         record.was_compared_after_update |= look.follows_update
         if record.moved:
             record.has_moved = True
@@ -183,26 +186,27 @@ class Auditor:
         leaf = Leaf(id(tensor), isinstance(tensor, torch.nn.Parameter), owners.get(id(tensor), frozenset()))
         if record := self.records.find(tensor):
             leaf.moved = record.has_moved or bool(record.has_changed(tensor, wait=wait))
-            if record.last_walk and record.last_walk[1] != nodes.version(tensor):
-                leaf.written_after = record.last_walk[0]
+            if record.last_walk is not None and record.walked_version != nodes.version(tensor):
+                leaf.written_after = record.last_walk
         return leaf
 
-    def states(self, reached: list[torch.Tensor], *, wait: bool) -> dict[int, LeafState]:
-        """Of these leaves, and of those that optimizers hold."""
-        owners = self._optimizers.owners()
-        tensors = self._optimizers.parameters() | {id(leaf): leaf for leaf in reached}
-        return {key: self._state(tensor, owners.get(key, frozenset()), wait=wait) for key, tensor in tensors.items()}
+    def states(
+        self, leaves: dict[int, torch.Tensor], owners: dict[int, frozenset[int]], *, wait: bool
+    ) -> dict[int, LeafState]:
+        nobody = frozenset[int]()
+        return {key: self._state(key, tensor, owners.get(key, nobody), wait) for key, tensor in leaves.items()}
 
-    def _state(self, tensor: torch.Tensor, optimizers: frozenset[int], *, wait: bool) -> LeafState:
-        state = LeafState(id(tensor), tensor.numel(), isinstance(tensor, torch.nn.Parameter), optimizers)
-        state.requires_grad = tensor.requires_grad
+    def _state(self, identity: int, tensor: torch.Tensor, optimizers: frozenset[int], wait: bool) -> LeafState:
+        requires_grad = tensor.requires_grad
         record = self.records.find(tensor)
         is_stepped = not optimizers.isdisjoint(self._history.stepping)
         # Nearly every weight of a healthy run, so it is spared the questions below.
         is_training = is_stepped and record and record.first_call and record.changed.value
-        is_readable = state.requires_grad and (is_training or (tensor.is_leaf and nodes.has_plain_data(tensor)))
+        is_readable = requires_grad and (is_training or (tensor.is_leaf and nodes.has_plain_data(tensor)))
         if is_readable and record is None:
             record = self.records.of(tensor)
+        state = LeafState(identity, tensor.numel(), isinstance(tensor, torch.nn.Parameter), optimizers)
+        state.requires_grad = requires_grad
         if record:
             state.first_step = record.first_call.step if record.first_call else None
             state.since = record.since
@@ -217,7 +221,7 @@ class Auditor:
         if is_training:
             state.changed = True
         elif is_stepped and record.first_call:
-            state.changed = record.changed.update(Answer(True))
+            state.changed = record.changed.update(YES)
         elif is_stepped and record.trained_by and self._gradients.of(tensor) is not None:
             state.changed = False  # it may move by momentum alone, so only its gradient tells
         else:
@@ -231,10 +235,12 @@ class Auditor:
 def _is_spoiled(tensor: torch.Tensor, record: LeafRecord) -> torch.Tensor | bool:
     """An infinity that a weight had from the start is a mask, and meant."""
     now, first = fingerprints.total(tensor), record.first_total
-    if now is None or first is None:
+    if now is None or (first is None and not record.began_finite):
         return False
     if not device.is_remote(now) and now.is_cpu and cmath.isfinite(now.item()):
         return False
+    if first is None:
+        return ~now.isfinite()
     if now.device != first.device:
         return now.isnan()
     return ~now.isfinite() & (now != first)

@@ -1,12 +1,21 @@
 """Whether a tensor's values have changed, told without a copy of them and without waiting for its device."""
 
+import sys
+
 import torch
 
 from gradsan._torch import nodes
 from gradsan.observe import device
-from gradsan.observe.device import Answer
+from gradsan.observe.device import NO, YES, Answer
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FEW_BYTES = 8192
+"""Up to here, hashing a copy of a tensor's memory is quicker than the ops of a checksum."""
+_HIGH_BYTES = {
+    dtype: slice(dtype.itemsize - 1 if sys.byteorder == "little" else 0, None, dtype.itemsize)
+    for dtype in (torch.bfloat16, torch.float32, torch.float64)
+}
+"""In these types, an infinity or a NaN has 0x7F or 0xFF there."""
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -31,26 +40,47 @@ def total(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 class Fingerprint:
+    __slots__ = ("dtype", "is_surely_finite", "sum", "version")
+
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.sum = checksum(tensor)
-        self.dtype = tensor.dtype
+        self.dtype = dtype = tensor.dtype
         self.version = nodes.version(tensor)
+        self.is_surely_finite = False
+        self.sum: torch.Tensor | int | None
+        """None if the values cannot be read."""
+        memory = None if device.is_remote(tensor) or dtype.is_complex else nodes.few_bytes_of(tensor, _FEW_BYTES)
+        if memory is None:
+            self.sum = checksum(tensor)
+            return
+        self.sum = hash(memory)
+        if dtype in _HIGH_BYTES:
+            high = memory[_HIGH_BYTES[dtype]]
+            self.is_surely_finite = 0x7F not in high and 0xFF not in high
 
     def changed(self, tensor: torch.Tensor, *, wait: bool = False) -> Answer:
         return Fingerprint(tensor).differs_from(self, wait=wait)
 
     def is_comparable(self, other: "Fingerprint") -> bool:
         """A move to another device or dtype changes the checksum, and is no training."""
-        if self.sum is None or other.sum is None:
+        if self.sum is None or other.sum is None or self.dtype is not other.dtype:
             return False
-        return (self.sum.device, self.dtype) == (other.sum.device, other.dtype)
+        if isinstance(self.sum, int) or isinstance(other.sum, int):
+            return type(self.sum) is type(other.sum)
+        return self.sum.device == other.sum.device
 
     def differs_from(self, earlier: "Fingerprint", *, wait: bool = False) -> Answer:
         """No, if that cannot be told."""
-        if self.sum is None or earlier.sum is None:
-            return Answer(False)
-        if self.sum.device != earlier.sum.device:
-            return Answer(True)
+        now, then = self.sum, earlier.sum
+        if now is None or then is None:
+            return NO
+        if isinstance(now, int) or isinstance(then, int):
+            return NO if type(now) is type(then) and now == then else YES
+        if now.device != then.device:
+            return YES
         if wait:
+            self.wait()
+        return Answer(now != then, wait=wait)
+
+    def wait(self) -> None:
+        if isinstance(self.sum, torch.Tensor):
             device.wait_for(self.sum)
-        return Answer(self.sum != earlier.sum, wait=wait)

@@ -10,7 +10,7 @@ import torch
 from gradsan._torch import nodes
 from gradsan.model.events import Call
 from gradsan.model.history import History
-from gradsan.observe.device import Answer, Question
+from gradsan.observe.device import YES, Question
 from gradsan.observe.weights import fingerprints
 from gradsan.observe.weights.fingerprints import Fingerprint
 
@@ -18,20 +18,28 @@ _MOST_LEAVES = 100_000
 
 
 class LeafRecord:
+    __slots__ = (
+        "attributes", "audited", "audited_at", "began_finite", "changed", "first_call", "first_total", "has_gradient",
+        "has_moved", "is_finite", "is_weight", "last_reached", "last_walk", "made", "moved", "since", "start",
+        "still_since", "trained_by", "walked_version", "was_compared_after_update",
+    )  # fmt: skip
+
     def __init__(self, tensor: torch.Tensor, history: History) -> None:
         self.attributes = None if vars(tensor) else vars(tensor)
         """The tensor's own __dict__, which tells it from a later one with the same id. It is kept only while empty."""
         self.made = history.parameters.get(id(tensor))
         self.is_weight = isinstance(tensor, torch.nn.Parameter)
         self.last_reached = 0
-        self.last_walk: tuple[int, int] | None = None
-        """The call's index, and the tensor's version then."""
+        self.last_walk: int | None = None
+        """The index of the last walked call that reached it."""
+        self.walked_version = 0
         self.trained_by: Call | None = None
 
         self.audited = Fingerprint(tensor)
         """The values at the last audit."""
         self.audited_at = self.still_since = history.step
-        self.first_total = fingerprints.total(tensor)
+        self.began_finite = self.audited.is_surely_finite
+        self.first_total = None if self.began_finite else fingerprints.total(tensor)
         self.moved: bool | None = None
         self.has_moved = False
         self.is_finite = True
@@ -48,7 +56,7 @@ class LeafRecord:
 
     def has_changed(self, tensor: torch.Tensor, *, wait: bool) -> bool | None:
         if self.changed.value or nodes.version(tensor) != self.start.version:
-            return self.changed.update(Answer(True))
+            return self.changed.update(YES)
         return self.changed.update(self.start.changed(tensor, wait=wait))
 
 
@@ -60,10 +68,11 @@ class LeafRecords:
         """Those of tensors that have died, until they are counted."""
 
     def find(self, tensor: torch.Tensor) -> LeafRecord | None:
-        record = self.by_identity.get(id(tensor))
-        if record is None or record.made is not self._history.parameters.get(id(tensor)):
+        identity = id(tensor)
+        record = self.by_identity.get(identity)
+        if record is None or record.made is not self._history.parameters.get(identity):
             return None
-        return record if record.attributes is None or record.attributes is vars(tensor) else None
+        return record if record.attributes is None or record.attributes is tensor.__dict__ else None
 
     def of(self, tensor: torch.Tensor) -> LeafRecord:
         if record := self.find(tensor):
@@ -74,10 +83,12 @@ class LeafRecords:
         return record
 
     def drop_dead(self) -> None:
-        for identity, record in list(self.by_identity.items()):
+        dead = []
+        for identity, record in self.by_identity.items():
             if record.attributes is not None and sys.getrefcount(record.attributes) <= 2:
-                self.departed.append(self.by_identity.pop(identity))
+                dead.append(identity)
             elif record.attributes:
                 record.attributes = None
+        self.departed += map(self.by_identity.pop, dead)
         if len(self.by_identity) > _MOST_LEAVES:
             self.by_identity.clear()
