@@ -88,7 +88,7 @@ class Seen:
     homes: dict = field(default_factory=dict)
     stale: list = field(default_factory=list)
     holding: list = field(default_factory=list)
-    stamps: dict = field(default_factory=dict)
+    grads: dict = field(default_factory=dict)
     steps_alive: int = 0
     ending: str | None = None
 
@@ -106,10 +106,22 @@ class Seen:
         return self.homes
 
     def gradients(self):
-        return dict(self.stamps)
+        return dict(self.grads)
+
+    def stamps(self):
+        return {key: gradient.stamp for key, gradient in self.grads.items()}
+
+    def owners(self):
+        return {key: gradient.optimizers for key, gradient in self.grads.items()}
+
+    def oldest_step(self):
+        return None
+
+    def has_custom_functions(self):
+        return True
 
     def has_gradient(self, leaves):
-        return SimpleNamespace(value=any(self.stamps[leaf].stamp for leaf in leaves if leaf in self.stamps))
+        return SimpleNamespace(value=any(self.grads[leaf].stamp for leaf in leaves if leaf in self.grads))
 
     def trace_next(self):
         pass

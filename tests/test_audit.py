@@ -11,6 +11,7 @@ import support
 from gradsan.launch.suspicions import PATIENCE_SECONDS, LastingSuspicions
 from gradsan.model.finding import Finding
 from gradsan.observe import sampler
+from gradsan.observe.graph import held_graphs
 from gradsan.observe.heap import holders
 from gradsan.observe.weights.fingerprints import Fingerprint
 from gradsan.session import current
@@ -397,3 +398,66 @@ def test_the_ledger_tells_what_was_done_to_a_gradient():
     entries = ("cleared", "filled", "scaled", "clipped", "applied", "inspected", "replaced")
     assert [ledger.last(entry, [id(weight)]) for entry in entries] == [1, 2, 2, 2, 2, 0, 0]
     assert [ledger.last(entry, [id(spare)]) for entry in entries] == [1, 0, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [6, 6000])
+def test_a_fingerprint_follows_the_values_and_not_their_layout(size, dtype):
+    weight = torch.randn(size, 3).to(dtype)[1:].t()
+    before = Fingerprint(weight)
+    assert not before.changed(weight.contiguous()).value
+    for value in (torch.inf, -torch.inf, torch.nan):
+        weight[2, -1] = value
+        assert before.changed(weight).value
+        assert not Fingerprint(weight).is_surely_finite
+
+
+WIDE = """
+layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(300))
+optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+for step in range(30):
+    x = torch.randn(2, 2)
+    loss = torch.stack([layer(x) for layer in layers]).nan_to_num().pow(2).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    {after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("after", "kinds"), [("", []), ("layers[150].bias.data[1] = torch.nan if step > 4 else step", ["nan-gradient"])]
+)
+def test_one_weight_among_many_is_found(after, kinds, watched):
+    findings = watched(WIDE.format(after=after)).findings
+    assert [finding.kind for finding in findings] == kinds
+    assert all("layers[150]" in finding.names for finding in findings)
+
+
+LEAK = """
+layers, kept = nn.ModuleList(nn.Linear(2, 2) for _ in range(20)), []
+optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
+for step in range(60):
+    x = torch.randn(64, 2)
+    loss = torch.stack([layer(x) for layer in layers]).pow(2).mean()
+    optimizer.zero_grad()
+    {backward}
+    optimizer.step()
+    kept.append({stored})
+"""
+
+
+@pytest.mark.parametrize("stored", ["loss", "loss * 2", "(loss, loss + 1)"])
+@pytest.mark.parametrize("backward", ["loss.backward()", "loss.backward(retain_graph=True)"])
+def test_a_leak_is_told_alike_from_a_sample_of_its_steps(backward, stored, watched, monkeypatch):
+    def leak():
+        findings = watched(LEAK.format(backward=backward, stored=stored)).findings
+        return next(finding for finding in findings if finding.kind == "graph-leak")
+
+    whole = leak()
+    monkeypatch.setattr(held_graphs, "_LARGE_STEP", 10)
+    sampled = leak()
+    assert (sampled.message, sampled.origin.line) == (whole.message, whole.origin.line)
+    assert sampled.figures.pop("bytes_per_step") == pytest.approx(whole.figures.pop("bytes_per_step"), abs=16)
+    assert (sampled.figures, sampled.growth) == (whole.figures, whole.growth)
+    assert [box.nodes for box in sampled.picture.boxes] == [box.nodes for box in whole.picture.boxes]

@@ -256,16 +256,16 @@ def test_a_flat_op_matters_only_if_it_is_the_only_way(has_other_way):
 def test_the_order_of_clearing_filling_and_stepping(order, found):
     run, steps, verdicts = Run(), detector("step-order"), []
     weight, owners = run.leaf(), frozenset({0})
-    seen = Seen(run.history, stamps={weight.index: Gradient(owners, None)})
+    seen = Seen(run.history, grads={weight.index: Gradient(owners, None)})
     for _ in range(4):
         for line, action in enumerate(order.split(), 1):
             if action == "fill":
                 call = run.backward(line, run.op("Sum", line, weight))
                 verdicts += steps.on_backward(call, seen)
-                seen.stamps[weight.index] = Gradient(owners, (1, call.index))
+                seen.grads[weight.index] = Gradient(owners, (1, call.index))
                 verdicts += steps.after_backward(call, seen)
             elif action == "clear":
-                seen.stamps[weight.index] = Gradient(owners, None)
+                seen.grads[weight.index] = Gradient(owners, None)
                 verdicts += steps.on_event(run.note(ZeroGrad(at(line), frozenset({weight.index}))), seen)
             else:
                 verdicts += steps.on_event(run.update(line), seen)

@@ -24,6 +24,8 @@ CustomNode = torch.autograd.function.BackwardCFunction
 KNOWS_FORMS = hasattr(ACCUMULATE_GRAD, "_input_metadata")
 """Whether a node tells the shapes of its outputs, as it does from torch 2.5 on."""
 _PIN = "gradsan.next"
+_SHALLOW = 200
+"""So many nodes can die recursively on any stack. Pinning them would double what a graph that is kept costs."""
 _FLAT_OPS = ("Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc", "Gt", "Ge", "Lt", "Le", "Eq", "Ne")
 _MAY_BE_FLAT = frozenset(f"{op}Backward{overload}" for op in _FLAT_OPS for overload in (0, 1))
 _MAY_BE_FLAT |= {"SoftmaxBackward0", "LogSoftmaxBackward0", "DivBackward2", "DivBackward3"}
@@ -78,15 +80,30 @@ def walk(roots: Iterable[LiveNode], limit: int | None = None) -> dict[LiveNode, 
     """Numbers the nodes under the roots, breadth first; None if there are more than `limit`."""
     queue = list(dict.fromkeys(roots))
     numbers = {node: i for i, node in enumerate(queue)}
+    found_edges: list[tuple[tuple[LiveNode, int], ...]] = []
+    shared = set()
+    levels = level_end = 0
     for node in queue:
-        node.metadata[_PIN] = below = node.next_functions  # edges(), without the call
+        if len(found_edges) == level_end:
+            levels, level_end = levels + 1, len(queue)
+        found_edges.append(below := node.next_functions)
         for other, _ in below:
-            if other is not None and other not in numbers:
+            if other is None:
+                continue
+            if other not in numbers:
                 numbers[other] = len(queue)
                 queue.append(other)
+            elif type(other) is not ACCUMULATE_GRAD:
+                shared.add(other)
         if limit is not None and len(queue) > limit:
-            return None
-    return numbers
+            break
+    is_whole = limit is None or len(queue) <= limit
+    # A way down leaves the order of the levels only where it comes to a shared node.
+    greatest_depth = min(len(queue), levels * (len(shared) + 1))
+    if greatest_depth > _SHALLOW or not is_whole:
+        for node, below in zip(queue, found_edges, strict=False):
+            node.metadata[_PIN] = below  # as in edges()
+    return numbers if is_whole else None
 
 
 def sequence(node: LiveNode) -> int:
@@ -180,6 +197,20 @@ def settled_grad_fn(tensor: torch.Tensor) -> LiveNode | None:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_stamps(leaves: Iterable[torch.Tensor]) -> dict[int, tuple[int, int] | None]:
+    """By the id of each leaf, the id and the version of its .grad. Other tensors are left out."""
+    stamps: dict[int, tuple[int, int] | None] = {}
+    for leaf in leaves:
+        if not leaf.is_leaf:
+            continue
+        gradient = leaf.grad
+        try:
+            stamps[id(leaf)] = None if gradient is None else (id(gradient), gradient._version)
+        except RuntimeError:  # it was made in inference mode
+            stamps[id(leaf)] = id(gradient), 0
+    return stamps
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -282,6 +313,14 @@ def forward_code(node: LiveNode) -> CodeType | None:
 
 def function_of(node: LiveNode) -> type[torch.autograd.Function] | None:
     return node._forward_cls if isinstance(node, CustomNode) else None  # type: ignore[attr-defined]
+
+
+def has_foreign_functions() -> bool:
+    """Whether anything but PyTorch and gradsan has defined a custom Function."""
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return any(not str(kind.__module__).startswith(("torch.", "gradsan.")) for kind in kinds)
 
 
 def python_tensors() -> list[torch.Tensor]:

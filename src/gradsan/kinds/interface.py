@@ -56,6 +56,12 @@ class Context(Protocol):
     def gradients(self) -> dict[int, Gradient]:
         """Of the same leaves. It is empty if several threads train, since reading .grad could then crash."""
 
+    def stamps(self) -> dict[int, tuple[int, int] | None]:
+        """Only the `stamp` of each of those, which is quicker."""
+
+    def owners(self) -> dict[int, frozenset[int]]:
+        """The optimizers of each leaf that has any."""
+
     def has_gradient(self, leaves: Collection[int]) -> Reply:
         """Whether the .grad of any of them has an element that is not zero, now. The reply may be kept."""
 
@@ -79,6 +85,9 @@ class Context(Protocol):
 
     def unnamed_keepers(self) -> list[Keeper]:
         """The living tensors with graphs, whoever holds them, by the line that made them."""
+
+    def has_custom_functions(self) -> bool:
+        """Whether the program, or a library other than PyTorch, has defined one."""
 
     def in_eval_mode(self) -> bool:
         """Whether nearly all of the modules at hand are."""

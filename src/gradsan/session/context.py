@@ -7,6 +7,7 @@ from types import FrameType
 
 import torch
 
+from gradsan._torch import nodes
 from gradsan.kinds.interface import Ending
 from gradsan.model.codec import encode
 from gradsan.model.finding import Finding
@@ -69,7 +70,8 @@ class LiveContext:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return snapshot.take(self.backward.request.outputs, walked=self.backward.numbers)
+        backward = self.backward
+        return snapshot.take(backward.request.outputs, walked=backward.numbers, freed=backward.freed)
 
     @cached_property
     def _scene(self) -> Scene:
@@ -128,8 +130,15 @@ class LiveContext:
 
     def gradients(self) -> dict[int, Gradient]:
         owners, nobody = self._owners, frozenset[int]()
-        stamps = self._instruments.recorder.gradients.stamps(self._with_readable_grad(self._tensors))
-        return {key: Gradient(owners.get(key, nobody), stamp) for key, stamp in stamps.items()}
+        return {key: Gradient(owners.get(key, nobody), stamp) for key, stamp in self.stamps().items()}
+
+    def stamps(self) -> dict[int, tuple[int, int] | None]:
+        if not self._sampler.is_single_threaded:
+            return {}
+        return self._instruments.recorder.gradients.stamps(self._tensors.values())
+
+    def owners(self) -> dict[int, frozenset[int]]:
+        return self._owners
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
         return self._instruments.recorder.gradients.is_nonzero(self._with_readable_grad(leaves), unreadable=False)
@@ -166,6 +175,9 @@ class LiveContext:
 
     def unnamed_keepers(self) -> list[Keeper]:
         return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
+
+    def has_custom_functions(self) -> bool:
+        return nodes.has_foreign_functions()
 
     def in_eval_mode(self) -> bool:
         modes = [members.attributes(link.value).get("training") for link in self.near_heap.instances(torch.nn.Module)]

@@ -20,6 +20,7 @@ class Outcomes:
 
     def after_walk(self, seen: LiveContext) -> bool:
         """Gives whether an audit was completed."""
+        seen.backward.has_succeeded = True
         self._recorder.gradients.call_ends(seen.backward.call, seen.filled)
         audit = self.auditor.after_walk(seen.backward)
         if audit:

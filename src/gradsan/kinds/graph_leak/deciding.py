@@ -30,7 +30,7 @@ LARGE_NODES = 100_000
 _FEW = 3
 _LEVEL_ROUNDS = 4
 _LONGEST_WAIT = 64
-_COUNTED_PER_CALL = 256
+_COUNTED_PER_CALL = 64
 
 
 @dataclass
@@ -68,7 +68,8 @@ class AwaitedLines:
         """Whether the pile is only what the last one or two such calls have used."""
         waited = [node for node in held.inner_nodes if node.stack in self.lines]
         calls = {node.ran_in for node in waited if node.ran_in}
-        return len(_steps_of(waited)) > held.rounds // 2 and len(calls) < _FEW
+        left_out = _steps_of(held.inner_nodes) - _steps_of([node for node in held.inner_nodes if node.inputs])
+        return len(_steps_of(waited) - left_out) > (held.rounds - len(left_out)) // 2 and len(calls) < _FEW
 
 
 @dataclass
@@ -219,7 +220,7 @@ class SpentGraphs:
             return []
         if steps < STEPS_TO_FIND_STORE:
             self._threshold = STEPS_TO_FIND_STORE - 1
-            return self._examine_unnamed(seen, CYCLE_STEPS - 1, 0)
+            return self._examine_unnamed(seen, CYCLE_STEPS - 1, 0) if seen.has_custom_functions() else []
         if steps < STEPS:
             self._threshold = STEPS - 1
             for keeper in seen.keepers(thorough=False):

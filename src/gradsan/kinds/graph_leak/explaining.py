@@ -7,13 +7,13 @@ from gradsan.fix.edits import calls, contexts, detach, fills, intents, release
 from gradsan.fix.edits.intents import Edits
 from gradsan.fix.edits.values import Value, as_containers
 from gradsan.kinds.graph_leak.deciding import Leak
-from gradsan.kinds.graph_leak.rounds import nodes_by_round
+from gradsan.kinds.graph_leak.rounds import nodes_by_round, sizes
 from gradsan.model.events import Call, Write
 from gradsan.model.finding import Finding, Fix
-from gradsan.model.graph import Node
 from gradsan.model.held import HeldGraphs
 from gradsan.model.history import History
 from gradsan.model.holder import Holder
+from gradsan.model.picture import Picture
 from gradsan.model.site import Site, innermost
 from gradsan.model.words import count, quoted, size
 from gradsan.report.pictures import piles
@@ -48,7 +48,9 @@ def _finding(pile: HeldGraphs, message: str, names: list[str], origin: Site | No
         result.events.append(event("made", made, point=True))
     result.events.append(event("kept", origin, point=True))
     rounds = nodes_by_round(pile)
-    nodes, held = round(len(pile.inner_nodes) / len(rounds)), pile.all_bytes_per_round
+    added = sizes(rounds)
+    total = sum(added.values())
+    nodes, held = round(total / len(rounds)), pile.all_bytes_per_round
     result.figures = {"steps": len(rounds), "nodes_per_step": nodes, "bytes_per_step": held}
     result.figures["bytes_per_step_if_detached"] = pile.own_bytes_per_round
     unit = "round" if pile.unused else "step"
@@ -63,12 +65,21 @@ def _finding(pile: HeldGraphs, message: str, names: list[str], origin: Site | No
             " themselves. Store less, such as a mean, or empty the collection now and then."
         )
     result.picture = piles.pile(pile.graph, rounds, unit, names[0] if names else "its holder", origin)
-    result.growth, result.growth_unit = _growth(rounds), unit
+    _add_left_out(result.picture, total - len(pile.inner_nodes))
+    result.growth, result.growth_unit = _growth(added), unit
     return result
 
 
-def _growth(rounds: dict[int, list[Node]]) -> list[tuple[int, int]]:
-    points = list(zip(rounds, accumulate(map(len, rounds.values())), strict=True))
+def _add_left_out(picture: Picture, nodes: int) -> None:
+    """They belong to the box of the rounds between the oldest and the newest."""
+    if nodes > 0:
+        box = max(picture.boxes, key=lambda box: box.nodes)
+        box.saved_bytes += round(box.saved_bytes * nodes / box.nodes)
+        box.nodes += nodes
+
+
+def _growth(added: dict[int, int]) -> list[tuple[int, int]]:
+    points = list(zip(added, accumulate(added.values()), strict=True))
     return [*points[: -1 : len(points) // _MOST_POINTS + 1], points[-1]]
 
 

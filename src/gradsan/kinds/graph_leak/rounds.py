@@ -29,6 +29,13 @@ def nodes_by_round(pile: HeldGraphs) -> dict[int, list[Node]]:
     return dict(sorted(rounds.items()))
 
 
+def sizes(rounds: dict[int, list[Node]]) -> dict[int, int]:
+    """In nodes. Of very large graphs only a few rounds are described, and the others are taken to be like them."""
+    whole = {number: len(nodes) for number, nodes in rounds.items() if any(node.inputs for node in nodes)}
+    usual = round(sum(whole.values()) / max(len(whole), 1))
+    return {number: whole.get(number, usual) for number in rounds}
+
+
 def _kept_nodes(pile: HeldGraphs) -> list[Node]:
     """The nodes of the tensors in a collection, or those that a variable has held in turn."""
     kept = pile.graph.root_nodes
@@ -72,6 +79,6 @@ def _trailing_lines(graph: Graph, parts: dict[Node, list[Node]], steps: dict[Nod
     leading = set()
     for kept, nodes in parts.items():
         sources = {steps.get(source) for node in nodes for source in graph.inputs_of(node)}
-        if steps[kept] - 1 not in sources:
+        if kept.inputs and steps[kept] - 1 not in sources:
             leading.add(kept.stack)
     return {kept.stack for kept in parts} - leading

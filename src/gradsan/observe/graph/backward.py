@@ -20,6 +20,7 @@ from gradsan.observe.graph.records import CUTS, FREED_BY, LAST_RUN, record_of, r
 
 MOST_NODES = 200_000
 """A routine walk of a larger graph would stall the run."""
+_MANY_LEAVES, _RECENT_CALLS = 100, 256
 
 
 class Backward:
@@ -29,6 +30,7 @@ class Backward:
     """Run when the call ends, however it does."""
     has_new_bad_loss = False
     """Whether its loss is not finite, and that of the step before was."""
+    has_succeeded = False
     threaded = False
     """Whether the nodes of other threads are recorded while it runs."""
 
@@ -49,7 +51,7 @@ class Backward:
         if not self.numbers:
             return
         call.inputs = frozenset(map(id, self.request.inputs))
-        call.depends = call.leaves = frozenset(map(id, self.leaves))
+        call.depends = call.leaves = _shared(frozenset(map(id, self.leaves)), history)
         if self.request.inputs:
             call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
         call.flat = frozenset(map(Numbering(history).sequence, nodes.flat_among(self._ops)))
@@ -110,6 +112,11 @@ class Backward:
         wanted = self.call.inputs.union(self.call.leaves or ())
         return [leaf for leaf in self.leaves if id(leaf) in wanted]
 
+    @property
+    def freed(self) -> list[LiveNode]:
+        """The nodes whose saves it is known to have freed by now."""
+        return self._ops if self.has_succeeded and not self.call.retains else []
+
     def oldest_step(self) -> int | None:
         """The step that made the first node of its graph, if one thread has made them all. None if it is unknown."""
         inner = (node for node in self.numbers if type(node) is not ACCUMULATE_GRAD)
@@ -134,3 +141,9 @@ class Backward:
                 freed.append(metadata)
         if not call.retains:
             history.freers.update({record.stack[0]: call.stack for record in recorded(freed) if record.stack})
+
+
+def _shared(leaves: frozenset[int], history: History) -> frozenset[int]:
+    """An equal set of a recent call, if there is one. The history keeps them all, at 100 bytes a leaf."""
+    recent = islice(reversed(history.calls), _RECENT_CALLS if len(leaves) > _MANY_LEAVES else 0)
+    return next((call.depends for call in recent if call.depends == leaves), leaves)

@@ -4,7 +4,7 @@ import inspect
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile
@@ -28,6 +28,9 @@ from gradsan.observe.heap.stores import StoreFinder
 
 _LARGE = 8
 _MOST_FOLLOWED = 64
+_SPENT_STEPS = 3
+_MANY_STEPS, _LARGE_STEP, _LARGEST_STEP = 12, 2000, 200_000
+"""The last two are in nodes."""
 Complete = Callable[[Snapshot], object]
 
 
@@ -55,21 +58,41 @@ class LiveKeeper:
     links: list[Link] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
     is_local_to_a_module: bool = False
+    _described: dict[tuple[int, bool | None], HeldGraphs] = field(default_factory=dict)
 
     @cached_property
     def _roots(self) -> list[LiveNode]:
         return list(dict.fromkeys(nodes.settled_grad_fn(link.value) for link in self.links))
 
     @cached_property
+    def _sample(self) -> list[LiveNode]:
+        """The roots of a few steps, if each of many has added a large graph of its own. Otherwise all of them."""
+        by_step: dict[int | None, list[LiveNode]] = {}
+        for root in sorted(self._roots, key=nodes.sequence):
+            by_step.setdefault(_step_of(root), []).append(root)
+        steps = list(by_step.values())
+        if len(steps) < _MANY_STEPS:
+            return self._roots
+        middle = _inner(nodes.walk(steps[len(steps) // 2], _LARGEST_STEP) or ())
+        if len(middle) < _LARGE_STEP or len(set(map(_step_of, middle))) > 2:  # a line may come after the backward call
+            return self._roots
+        places = (0, len(steps) // 2, -3, -2, -1)
+        return [root for place in places for root in steps[place]]
+
+    @cached_property
+    def _walked(self) -> dict[LiveNode, int]:
+        return nodes.walk(self._sample) or {}
+
+    @cached_property
     def _nodes(self) -> list[LiveNode]:
-        return [node for node in nodes.walk(self._roots) or () if type(node) is not nodes.ACCUMULATE_GRAD]
+        return _inner(self._walked) + [root for root in self._roots if root not in self._walked]
 
     @property
     def size(self) -> int:
         return max((part.size for holder in self.holders[:1] for part in holder.parts), default=0)
 
     def steps(self) -> int:
-        return len({record.span.step for record in map(record_of, self._nodes) if record is not None} - {None})
+        return len(set(map(_step_of, self._nodes)) - {None})
 
     def is_on_context(self) -> bool:
         return bool(nodes.outputs_on_context(self._roots[0]))
@@ -84,17 +107,36 @@ class LiveKeeper:
         return sum(record is not None and record.stack == made.stack for record in alike)
 
     def graphs(self, rounds: int, *, unused: bool | None = None) -> HeldGraphs:
+        if (rounds, unused) not in self._described:
+            self._described[rounds, unused] = self._describe(rounds, unused)
+        return self._described[rounds, unused]
+
+    def _snapshot(self, walked: dict[LiveNode, int] | None, probe: bool | None) -> Snapshot:
+        edges = [torch.autograd.graph.GradientEdge(root, 0) for root in self._roots]
+        taken = snapshot.take(edges, probe=probe, walked=walked)
+        self.complete(taken)
+        return taken
+
+    def _describe(self, rounds: int, unused: bool | None) -> HeldGraphs:
         # Probing saves unpacks them, which is not safe inside an op, where unused graphs are looked for.
         probe = None if unused and not saves.CAN_PEEK else not unused
-        taken = snapshot.take([torch.autograd.graph.GradientEdge(root, 0) for root in self._roots], probe=probe)
-        self.complete(taken)
-        unused = _spent_steps(taken.graph) < 3 if unused is None else unused
+        taken = self._snapshot(self._walked, probe)
+        if unused is None:
+            spent = _spent_steps(taken.graph)
+            if 0 < spent < _SPENT_STEPS and self._sample is not self._roots:  # the sample does not tell
+                taken = self._snapshot(None, probe)
+                spent = _spent_steps(taken.graph)
+            unused = spent < _SPENT_STEPS
+        whole = [node for node in taken.graph.nodes if node.leaf or node.inputs]
         steps = {node.step for node in taken.graph.nodes if not node.leaf}
         # The newest step is not counted in the bytes: its backward call may have yet to free them.
         under_way = {None, max(step or 0 for step in steps)} if len(steps) > 3 and not unused else set()
-        settled = [node for node in taken.graph.nodes if node.leaf or node.step not in under_way]
-        total = sum((storages := dict(_storages(taken, settled))).values())
-        found = HeldGraphs(taken.graph, self.holders, rounds, round(total / max(rounds - bool(under_way), 1)), unused)
+        settled = [node for node in whole if node.leaf or node.step not in under_way]
+        storages = dict(_storages(taken, settled))
+        counted = max(rounds - bool(under_way), 1)
+        is_sample = self._sample is not self._roots and len(whole) < len(taken.graph.nodes)
+        total = _estimate_bytes(taken, settled, counted) if is_sample else sum(storages.values())
+        found = HeldGraphs(taken.graph, self.holders, rounds, round(total / counted), unused)
         own = dict(nodes.storage_of(link.value) for link in self.links)
         found.own_bytes_per_round = round(sum(own.values()) / max(rounds, 1))
         unsaved = sum(size for storage, size in own.items() if storage not in storages)
@@ -120,6 +162,15 @@ class LiveKeeper:
     def find_store(self) -> None:
         if self.finder and (whole := self.holders[0].collection()):
             self.finder.find(whole.variable, _length_of(self.links[0].chain()[len(whole.parts) - 1]))
+
+
+def _inner(some: Iterable[LiveNode]) -> list[LiveNode]:
+    return [node for node in some if type(node) is not nodes.ACCUMULATE_GRAD]
+
+
+def _step_of(node: LiveNode) -> int | None:
+    record = record_of(node)
+    return record.span.step if record else None
 
 
 def _length_of(link: Link) -> Callable[[], int]:
@@ -193,6 +244,16 @@ def _spent_steps(graph: Graph) -> int:
         )
 
     return len({node.step for node in graph.nodes if not node.leaf and is_spent(node)})
+
+
+def _estimate_bytes(taken: Snapshot, sample: list[Node], rounds: int) -> float:
+    """Of all rounds. Only the oldest is charged with what they share."""
+    oldest = taken.graph.below([min(taken.graph.root_nodes, key=lambda node: node.sequence)])
+    oldest_bytes = sum(dict(_storages(taken, oldest)).values())
+    later_bytes = sum(dict(_storages(taken, [*oldest, *sample])).values()) - oldest_bytes
+    nodes_by_step = Counter(node.step for node in set(sample).difference(oldest) if not node.leaf)
+    later_rounds = nodes_by_step.total() / max(nodes_by_step.values()) if nodes_by_step else 1
+    return oldest_bytes + later_bytes / later_rounds * (rounds - 1)
 
 
 def _storages(taken: Snapshot, among: list[Node]) -> Iterator[tuple[int | None, int]]:

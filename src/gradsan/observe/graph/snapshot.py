@@ -1,6 +1,6 @@
 """From live nodes to plain data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from gradsan._torch import nodes, saves
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
-from gradsan.model.graph import Graph, Leaf, Node
+from gradsan.model.graph import Graph, Leaf, Node, Save, Shape
 from gradsan.model.history import History
 from gradsan.model.holder import Holder
 from gradsan.observe.graph.records import CUTS, FREED_BY, HELD, record_of
@@ -17,6 +17,7 @@ from gradsan.observe.heap.holders import Heap
 
 MOST_HOLDERS = 6
 _MOST_ATTRIBUTES = 1000
+_MANY_NODES = 500
 _ELEMENTWISE = frozenset(
     {"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Log", "Exp", "Abs", "Clone", "ToCopy"}
 )
@@ -59,42 +60,65 @@ def take(
     limit: int | None = None,
     probe: bool | None = True,
     walked: dict[LiveNode, int] | None = None,
+    freed: Collection[LiveNode] = (),
 ) -> Snapshot:
     """The graph under the outputs, and under `also`, which are not roots. OverflowError past `limit` nodes.
 
-    `probe` is that of saves.read, or None to leave the saves out. `walked` spares a second walk.
+    `probe` is that of saves.read, or None to leave the saves out. `walked` spares a second walk; a root that it
+    lacks is described alone, without inputs. Of `freed`, which a call has just freed, few saves need to be looked at.
     """
     roots = [node for node in map(nodes.node_of, outputs) if node is not None]
     numbers = walked or nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
     if numbers is None:
         raise OverflowError(f"the graph has more than {limit:,} nodes")
-    described = _describe(numbers, probe)
+    tops = [root for root in dict.fromkeys(roots) if root not in numbers]
+    if tops:
+        numbers = numbers | {top: index for index, top in enumerate(tops, len(numbers))}
+    described = _describe(numbers, probe, set(freed) if len(freed) > _MANY_NODES else set(), set(tops))
     if not nodes.KNOWS_FORMS:
         scalars = (nodes.node_of(one) for one in outputs if isinstance(one, torch.Tensor) and one.numel() == 1)
         _mark_scalars(described, [numbers[node] for node in scalars if node is not None])
     return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
 
 
-def _describe(numbers: dict[LiveNode, int], probe: bool | None) -> list[Node]:
-    described, number, shape_of = [], numbers.get, nodes.output_shape
+def _describe(
+    numbers: dict[LiveNode, int], probe: bool | None, freed: set[LiveNode], tops: set[LiveNode]
+) -> list[Node]:
+    described, number = [], numbers.get
     saving = {kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)}
+    freed_saves: dict[object, tuple[Save, ...]] = {}
+    # Nodes share their equal names and shapes, which would otherwise be a third of a snapshot's memory.
+    names: dict[str, str] = {}
+    shapes: dict[Shape | None, Shape | None] = {}
     for live, index in numbers.items():
-        inputs = tuple([number(other) for other, _ in live.next_functions])
-        described.append(node := Node(index, live.name(), nodes.sequence(live), inputs))
-        node.shape, metadata = shape_of(live), live.metadata
-        if type(live) is ACCUMULATE_GRAD:
-            node.leaf = Leaf(id(live.variable), isinstance(live.variable, torch.nn.Parameter))
-        elif type(live) in saving:
-            node.saves = tuple([save for save, _ in saves.read(live, probe=bool(probe))])
-            node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
+        inputs = () if live in tops else tuple([number(other) for other, _ in live.next_functions])
+        name, shape = live.name(), nodes.output_shape(live)
+        described.append(node := Node(index, names.setdefault(name, name), nodes.sequence(live), inputs))
+        node.shape = shapes.setdefault(shape, shape)
         if (record := record_of(live)) is not None:
             node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
-        node.ran_in, node.earlier_holders, node.cuts = (
-            metadata.get(FREED_BY),
-            metadata.get(HELD, ()),
-            metadata.get(CUTS, ()),
-        )
+        metadata = live.metadata
+        node.ran_in = metadata.get(FREED_BY)
+        node.earlier_holders = metadata.get(HELD, ())
+        node.cuts = metadata.get(CUTS, ())
+        if type(live) is ACCUMULATE_GRAD:
+            variable = live.variable
+            node.leaf = Leaf(id(variable), isinstance(variable, torch.nn.Parameter))
+        elif type(live) in saving:
+            node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
+            if live in freed and not node.opaque:
+                # PyTorch tells of a freed save only by raising, which is slow. One line's op saves the same each time.
+                alike = type(live), id(node.stack), tuple([one is None for one in inputs])
+                if alike not in freed_saves:
+                    freed_saves[alike] = _saves_of(live, probe=bool(probe))
+                node.saves = freed_saves[alike]
+            else:
+                node.saves = _saves_of(live, probe=bool(probe))
     return described
+
+
+def _saves_of(live: LiveNode, *, probe: bool) -> tuple[Save, ...]:
+    return tuple([save for save, _ in saves.read(live, probe=probe)])
 
 
 def _mark_scalars(described: list[Node], pending: list[int]) -> None:

@@ -205,31 +205,40 @@ class Auditor:
         is_readable = requires_grad and (is_training or (tensor.is_leaf and nodes.has_plain_data(tensor)))
         if is_readable and record is None:
             record = self.records.of(tensor)
-        state = LeafState(identity, tensor.numel(), isinstance(tensor, torch.nn.Parameter), optimizers)
-        state.requires_grad = requires_grad
-        if record:
-            state.first_step = record.first_call.step if record.first_call else None
-            state.since = record.since
-            state.trained_by = record.trained_by
-            state.has_moved = record.has_moved
-            state.moved = record.moved
-            state.still_since = record.still_since
-            state.is_finite = record.is_finite
-        if not (record and is_readable):
-            state.changed = state.has_gradient = None
-            return state
-        if is_training:
-            state.changed = True
-        elif is_stepped and record.first_call:
-            state.changed = record.changed.update(YES)
-        elif is_stepped and record.trained_by and self._gradients.of(tensor) is not None:
-            state.changed = False  # it may move by momentum alone, so only its gradient tells
-        else:
-            state.changed = record.has_changed(tensor, wait=wait)
-        if not state.changed and self._sampler.is_single_threaded:
-            answer = self._gradients.is_nonzero([tensor], unreadable=True, wait=wait)
-            state.has_gradient = record.has_gradient.update(answer)
-        return state
+        size, is_parameter = tensor.numel(), isinstance(tensor, torch.nn.Parameter)
+        if record is None:
+            return LeafState(identity, size, is_parameter, optimizers, None, None, None, requires_grad)
+        changed: bool | None = None
+        has_gradient: bool | None = None
+        if is_readable:
+            changed = True if is_training else self._has_changed(tensor, record, is_stepped=is_stepped, wait=wait)
+            has_gradient = True
+            if not changed and self._sampler.is_single_threaded:
+                answer = self._gradients.is_nonzero([tensor], unreadable=True, wait=wait)
+                has_gradient = record.has_gradient.update(answer)
+        return LeafState(  # by position, which is much the quickest
+            identity,
+            size,
+            is_parameter,
+            optimizers,
+            record.first_call.step if record.first_call else None,
+            changed,
+            has_gradient,
+            requires_grad,
+            record.since,
+            record.trained_by,
+            record.has_moved,
+            record.moved,
+            record.still_since,
+            record.is_finite,
+        )
+
+    def _has_changed(self, tensor: torch.Tensor, record: LeafRecord, *, is_stepped: bool, wait: bool) -> bool | None:
+        if is_stepped and record.first_call:
+            return record.changed.update(YES)
+        if is_stepped and record.trained_by and self._gradients.of(tensor) is not None:
+            return False  # it may move by momentum alone, so only its gradient tells
+        return record.has_changed(tensor, wait=wait)
 
 
 def _is_spoiled(tensor: torch.Tensor, record: LeafRecord) -> torch.Tensor | bool:

@@ -39,6 +39,16 @@ def total(tensor: torch.Tensor) -> torch.Tensor | None:
     return values.detach().sum(dtype=torch.float32 if values.dtype is torch.float16 else None)
 
 
+def is_surely_nonzero(tensor: torch.Tensor) -> bool:
+    """False unless that is quick to see. A negative zero has one bit set."""
+    memory = _few_bytes(tensor)
+    return memory is not None and bool(memory.lstrip(b"\x00\x80"))
+
+
+def _few_bytes(tensor: torch.Tensor) -> bytes | None:
+    return None if device.is_remote(tensor) else nodes.few_bytes_of(tensor, _FEW_BYTES)
+
+
 class Fingerprint:
     __slots__ = ("dtype", "is_surely_finite", "sum", "version")
 
@@ -48,7 +58,7 @@ class Fingerprint:
         self.is_surely_finite = False
         self.sum: torch.Tensor | int | None
         """None if the values cannot be read."""
-        memory = None if device.is_remote(tensor) or dtype.is_complex else nodes.few_bytes_of(tensor, _FEW_BYTES)
+        memory = None if dtype.is_complex else _few_bytes(tensor)
         if memory is None:
             self.sum = checksum(tensor)
             return

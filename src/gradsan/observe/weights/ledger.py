@@ -17,8 +17,9 @@ from gradsan.model.events import Call, Replica
 from gradsan.model.history import History
 from gradsan.model.ledger import Entry
 from gradsan.observe import stacks
-from gradsan.observe.device import Answer
+from gradsan.observe.device import YES, Answer
 from gradsan.observe.sampler import Sampler
+from gradsan.observe.weights import fingerprints
 
 Stamp = tuple[int, int]
 _MOST_GRADIENTS = 100_000
@@ -140,10 +141,9 @@ class GradientWatch:
         """By the id of each leaf. A gradient that the step under way has cleared keeps the stamp that it had."""
         if not self._sampler.is_single_threaded:
             return {id(leaf): self._at_step.get(id(leaf)) for leaf in leaves}
-        found, version = {}, nodes.version
-        for leaf in leaves:
-            gradient = leaf.grad if leaf.is_leaf else None
-            found[id(leaf)] = self._at_step.get(id(leaf)) if gradient is None else (id(gradient), version(gradient))
+        found = nodes.gradient_stamps(leaves)
+        if self._at_step:
+            found |= {leaf: self._at_step.get(leaf) for leaf, stamp in found.items() if stamp is None}
         return found
 
     def norm(self, leaves: Iterable[torch.Tensor]) -> float | None:
@@ -157,9 +157,11 @@ class GradientWatch:
         """Whether any of their gradients has an element that is not zero. `unreadable` stands for a sparse one."""
         flags: list[torch.Tensor] = []
         for gradient in map(self.of, leaves):
+            if gradient is not None and fingerprints.is_surely_nonzero(gradient):
+                return YES
             values = nodes.local_values(gradient)
             if values is None and gradient is not None and unreadable:
-                return Answer(True)
+                return YES
             if values is not None and (not flags or values.device == flags[0].device):
                 flags.append(values.any())
         if len(flags) > 1:

@@ -60,7 +60,10 @@ class Optimizers:
 
     def parameters(self) -> dict[int, torch.Tensor]:
         """Those of all optimizers, by id."""
-        return {id(one): one for some in self.held().values() for one in some}
+        found: dict[int, torch.Tensor] = {}
+        for parameters in self.held().values():
+            found.update(zip(map(id, parameters), parameters, strict=True))
+        return found
 
     def owners(self) -> dict[int, frozenset[int]]:
         """The optimizers of each parameter, by its id."""

@@ -1,27 +1,28 @@
 """Which calls have put something into each .grad, and what became of it. It takes an unbroken row of walked calls."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from gradsan.kinds.interface import Context
 from gradsan.model.events import Call, GradWrite, Update, ZeroGrad
-from gradsan.model.leaves import Gradient, Reply
+from gradsan.model.leaves import Reply
 
 BY_HAND = -1
 """Stands for the optimizer of leaves that have none."""
 _MOST_CALLS = 256
+_NOBODY = frozenset[int]()
+Stamps = dict[int, tuple[int, int] | None]
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Account:
-    gradient: Gradient
-    calls: list[Call] = field(default_factory=list)
-    applied: dict[int, Update] = field(default_factory=dict)
-    """The last step of each optimizer that has used some of it."""
+    """Leaves to which the same has happened share one, so that most work is done once for a whole model."""
 
-    @property
-    def owners(self) -> frozenset[int]:
-        return self.gradient.optimizers or frozenset({BY_HAND})
+    calls: tuple[Call, ...] = ()
+    applied: Mapping[int, Update] = field(default_factory=dict)
+    """The last step of each optimizer that has used some of it."""
 
     @property
     def is_used_up(self) -> bool:
@@ -63,11 +64,14 @@ class Cycle:
 class Accounts:
     def __init__(self) -> None:
         self.by_leaf: dict[int, Account] = {}
+        self._stamps: Stamps = {}
+        """This and the next are those of the leaves with accounts, as they were last seen."""
+        self._owners: dict[int, frozenset[int]] = {}
         self.users: dict[Call, list[Update]] = {}
         self.wipes: defaultdict[int, list[Wipe]] = defaultdict(list)
         """For each optimizer, since its last step."""
         self._zeroed: dict[int, ZeroGrad] = {}
-        self._before: dict[int, Gradient] | None = None
+        self._before: Stamps | None = None
         """Set while a call runs."""
         self._left_over: dict[int, Reply] = {}
         """For each optimizer, whether what it had used was still there. A write through .data changes no stamp."""
@@ -81,14 +85,15 @@ class Accounts:
             self._forget(call.index + 1)
         self._next_call, self._is_traced = call.index + 1, call.traced
         if counts and call.was_walked:
-            self._before = seen.gradients()
+            self._before = seen.stamps()
             self._settle(self._before, seen, trusts_writes=False)
-            for number in {n for account in self.by_leaf.values() for n in account.applied} - self._left_over.keys():
+            accounts = set(self.by_leaf.values())
+            for number in {n for account in accounts for n in account.applied} - self._left_over.keys():
                 used = {key for key, account in self.by_leaf.items() if number in account.applied}
                 self._left_over[number] = seen.has_gradient(used)
 
     def _forget(self, next_call: int) -> None:
-        for table in (self.by_leaf, self.users, self._zeroed, self._left_over):
+        for table in (self.by_leaf, self._stamps, self._owners, self.users, self._zeroed, self._left_over):
             table.clear()
         for wipes in self.wipes.values():
             del wipes[:-_MOST_CALLS]
@@ -96,42 +101,59 @@ class Accounts:
 
     def call_ends(self, call: Call, seen: Context) -> set[int]:
         """Gives the optimizers whose leaves it has filled."""
-        before, self._before, filled = self._before, None, set[int]()
-        for key, gradient in seen.gradients().items() if before is not None else ():
-            if gradient.stamp is not None and before is not None and gradient != before.get(key):
-                account = self.by_leaf.setdefault(key, Account(gradient))
-                account.gradient, account.calls = gradient, [*account.calls[-_MOST_CALLS:], call]
-                self._zeroed.pop(key, None)
-                filled |= account.owners
-        return filled
+        before, self._before = self._before, None
+        if before is None:
+            return set()
+        filled = {key: stamp for key, stamp in seen.stamps().items() if stamp and stamp != before.get(key)}
+        earlier = list(map(self.by_leaf.get, filled))
+        grown = {account: _with_call(account or Account(), call) for account in set(earlier)}
+        self.by_leaf.update(zip(filled, map(grown.__getitem__, earlier), strict=True))
+        owners = list(map(seen.owners().get, filled, repeat(_NOBODY)))
+        self._stamps |= filled
+        self._owners.update(zip(filled, owners, strict=True))
+        for key in self._zeroed.keys() & filled.keys():
+            del self._zeroed[key]
+        return {number for optimizers in set(owners) for number in optimizers or [BY_HAND]}
 
     def written(self, event: ZeroGrad | GradWrite) -> None:
         if isinstance(event, ZeroGrad):
             self._zeroed.update(dict.fromkeys(event.leaves, event))
         elif self._zeroed.pop(event.leaf, None) or ((account := self.by_leaf.get(event.leaf)) and account.is_used_up):
-            self.by_leaf.pop(event.leaf, None)  # the program keeps this gradient itself
+            self._close(event.leaf)  # the program keeps this gradient itself
 
-    def _settle(self, now: dict[int, Gradient], seen: Context, *, trusts_writes: bool) -> None:
+    def _close(self, leaf: int) -> None:
+        if self.by_leaf.pop(leaf, None):
+            del self._stamps[leaf], self._owners[leaf]
+
+    def _settle(self, now: Stamps, seen: Context, *, trusts_writes: bool) -> None:
         """A write between a call and its step is clipping or unscaling. One at another time may be anything."""
-        for key, account in list(self.by_leaf.items()):
-            gradient = now.get(key)
-            if gradient is None:
-                if account.gradient.optimizers or key in self._zeroed or not account.applied:
-                    del self.by_leaf[key]
-            elif gradient.stamp is None or key in self._zeroed:
-                del self.by_leaf[key]
-                self._note_wipe(key, account, seen)
-            elif gradient.stamp != account.gradient.stamp and not (trusts_writes or self._was_clipped(account)):
-                del self.by_leaf[key]
+        closed = []
+        wiped: dict[tuple[Account, frozenset[int]], int] = {}
+        owners = seen.owners()
+        for key, account in self.by_leaf.items():
+            stamp = now.get(key)
+            if key not in now:
+                if self._owners[key] or key in self._zeroed or not account.applied:
+                    closed.append(key)
+            elif stamp is None or key in self._zeroed:
+                closed.append(key)
+                wiped.setdefault((account, self._owners[key]), key)
+            elif stamp != self._stamps[key] and not (trusts_writes or self._was_clipped(account)):
+                closed.append(key)
             else:
-                account.gradient = gradient
+                self._stamps[key] = stamp
+                self._owners[key] = owners.get(key, _NOBODY)
+        for key in closed:
+            self._close(key)
+        for (account, optimizers), key in wiped.items():
+            self._note_wipe(key, account, optimizers, seen)
 
     def _was_clipped(self, account: Account) -> bool:
         """An update by hand takes no stamp, but the trace would have shown a write that came after it."""
         return BY_HAND in account.applied and self._is_traced
 
-    def _note_wipe(self, leaf: int, account: Account, seen: Context) -> None:
-        for number in account.gradient.optimizers:
+    def _note_wipe(self, leaf: int, account: Account, optimizers: frozenset[int], seen: Context) -> None:
+        for number in optimizers:
             known = {wipe.call for wipe in self.wipes[number][-_MOST_CALLS:]}
             for call in account.new_for(number):
                 if call not in known:
@@ -145,20 +167,20 @@ class Accounts:
         if update.before != self._next_call or self._before is not None:  # or it steps from a hook, inside the call
             self.wipes[number].clear()
             return None
-        now = seen.gradients()
-        own = {key: gradient for key, gradient in now.items() if number in gradient.optimizers}
+        owners = seen.owners()
+        own = {key: stamp for key, stamp in seen.stamps().items() if number in owners.get(key, _NOBODY)}
         others = {key: self.by_leaf.pop(key) for key in self.by_leaf.keys() - own.keys()}
         self._settle(own, seen, trusts_writes=True)
         cycle = self._apply(update, set(own))
         self.by_leaf |= others
-        cycle.is_empty = bool(own) and all(one.stamp is None or key in self._zeroed for key, one in own.items())
+        cycle.is_empty = bool(own) and all(stamp is None or key in self._zeroed for key, stamp in own.items())
         cycle.wipes, cycle.is_whole = self.wipes.pop(number, []), is_whole
         self._left_over.pop(number, None)
         return cycle
 
     def updated_by_hand(self, leaf: int, update: Update) -> Cycle | None:
         """Gives a cycle for the first such leaf of a step."""
-        if (account := self.by_leaf.get(leaf)) is None or account.gradient.optimizers or leaf in self._zeroed:
+        if leaf not in self.by_leaf or self._owners[leaf] or leaf in self._zeroed:
             return None
         cycle, is_first = self._apply(update, {leaf}), self._last_updates.get(BY_HAND) != update.before
         if is_first and (cycle.carried or not any(one.applied and key != leaf for key, one in self.by_leaf.items())):
@@ -171,12 +193,19 @@ class Accounts:
         number, calls, carried = update.optimizer, set[Call](), set[int]()
         reply = self._left_over.get(number)
         is_left_over = reply is not None and reply.value is not False
-        for key in leaves & self.by_leaf.keys():
-            account = self.by_leaf[key]
+        sharing: defaultdict[Account, list[int]] = defaultdict(list)
+        for key in filter(self.by_leaf.__contains__, leaves):
+            sharing[self.by_leaf[key]].append(key)
+        for account, keys in sharing.items():
             new = account.new_for(number)
-            carried.update([key] if new and is_left_over and number in account.applied else [])
+            if new and is_left_over and number in account.applied:
+                carried.update(keys)
             calls.update(new)
-            account.applied[number] = update
+            self.by_leaf |= dict.fromkeys(keys, Account(account.calls, {**account.applied, number: update}))
         for call in calls:
             self.users.setdefault(call, []).append(update)
         return Cycle(update, leaves, sorted(calls, key=lambda call: call.index), carried=carried, left_over=reply)
+
+
+def _with_call(account: Account, call: Call) -> Account:
+    return Account((*account.calls[-_MOST_CALLS:], call), account.applied)
