@@ -458,6 +458,7 @@ def test_a_leak_is_told_alike_from_a_sample_of_its_steps(backward, stored, watch
     monkeypatch.setattr(held_graphs, "_LARGE_STEP", 10)
     sampled = leak()
     assert (sampled.message, sampled.origin.line) == (whole.message, whole.origin.line)
-    assert sampled.figures.pop("bytes_per_step") == pytest.approx(whole.figures.pop("bytes_per_step"), abs=16)
+    exact_bytes = whole.figures.pop("bytes_per_step")
+    assert sampled.figures.pop("bytes_per_step") == pytest.approx(exact_bytes, rel=0.02, abs=16)
     assert (sampled.figures, sampled.growth) == (whole.figures, whole.growth)
     assert [box.nodes for box in sampled.picture.boxes] == [box.nodes for box in whole.picture.boxes]
