@@ -3,12 +3,15 @@
 import textwrap
 
 import pytest
+import torch
 
+import gradsan
 import support
 import updates
 from gradsan.model.finding import KINDS
-from gradsan.observe import sampler
+from gradsan.observe import budget, sampler
 from gradsan.observe.graph.repeats import RepeatedCalls
+from gradsan.session import current
 
 pytestmark = pytest.mark.usefixtures("each_way")
 LATE = 530
@@ -211,3 +214,30 @@ def test_steps_that_are_empty_on_purpose_are_no_fault(clearing, watched):
 )
 def test_a_correct_loop_is_quiet(inside, watched):
     assert watched(program(inside)).findings == []
+
+
+def walked_steps(steps):
+    weight = torch.ones(2, requires_grad=True)
+    with gradsan.watch():
+        history = current.session().history
+        for _ in range(steps):
+            weight.grad = None
+            weight.sum().backward()
+    return [call.step for call in history.calls if call.was_walked]
+
+
+def test_a_run_that_is_over_its_budget_keeps_only_its_first_and_its_routine_walks(monkeypatch):
+    assert {6, 12, 24} < set(walked_steps(30))
+    monkeypatch.setattr(budget, "FREE_WORK", 0)
+    monkeypatch.setattr(budget, "SHARE_OF_RUN", 0)
+    first, routine = walked_steps(100), walked_steps(500)[3:]
+    assert first == [1, 2, 3]
+    assert len(routine) == 4 and routine[-1] > 360
+
+
+@pytest.mark.parametrize("name", ["a term that is cut", "gradients that are cleared too soon", "a list that grows"])
+def test_a_late_fault_is_found_with_no_budget(name, watched, monkeypatch):
+    monkeypatch.setattr(budget, "FREE_WORK", 0)
+    monkeypatch.setattr(budget, "SHARE_OF_RUN", 0)
+    kind, *parts = FAULTS[name]
+    assert watched(program(*parts)).kinds[0] == kind

@@ -180,6 +180,7 @@ class Recorder:
         if (bool(self._running[-1].numbers) if call.nested else sampler.walks(call)) or self.releasing or is_doubtful:
             with nodes.unobserved():
                 backward.walk(history)
+                sampler.budget.spend(len(backward.numbers))
                 self.nodes.repeats.name_nodes(backward.numbers)
                 if call.traced:
                     self.tracer.note_rewrapped(call, backward.leaves)

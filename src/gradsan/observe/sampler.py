@@ -10,6 +10,7 @@ from collections import Counter
 
 from gradsan.model.events import Call
 from gradsan.model.site import Stack
+from gradsan.observe.budget import Budget
 
 FIRST_RUNS = 3
 WALK_EVERY = 180
@@ -55,6 +56,7 @@ class Sampler:
         """How many more backward calls may be only logged."""
         self.ops_left = MOST_TRACED_OPS
 
+        self.budget = Budget()
         self.allowance = TRACE_ALLOWANCE
         self._is_novel = self._is_walk_due = self._is_trace_due = self._may_skip = False
         self._walk_until = self._trace_until = self._step = self._most_spans = 0
@@ -125,7 +127,7 @@ class Sampler:
         third, rest = divmod(runs, 3)
         is_doubled = not rest and third > 1 and third & (third - 1) == 0
         is_covered = runs > WALK_EVERY and call.step < 2 * runs  # the routine walks meet a line that runs this often
-        if runs < FIRST_RUNS or (is_doubled and not is_covered):
+        if runs < FIRST_RUNS or (is_doubled and not is_covered and self.budget.has_room):
             self._is_walk_due = True
             self._is_trace_due |= runs < FIRST_RUNS or third.bit_length() % 2 == 1
 
@@ -184,6 +186,7 @@ class Sampler:
         self.ops_left, self.batch, self.skips_calls = MOST_TRACED_OPS, 0, False
 
     def traces_after(self, call: Call) -> bool:
+        self.budget.spend(MOST_TRACED_OPS - self.ops_left)
         self.allowance -= (MOST_TRACED_OPS - self.ops_left) * (call.index > 0) + _OPS_PER_CALL
         self.ops_left = MOST_TRACED_OPS
         again = self._in_step[call.stack] > FIRST_RUNS and call.step == self._step  # an inner loop of grad() calls

@@ -49,6 +49,7 @@ _CLEARS = frozenset({"zero_", "fill_", "_foreach_zero_"})
 _STEPS = frozenset({"add", "sub", "__add__", "__sub__"})
 _MOST_REMEMBERED = 100_000
 _SAYS_CONSTANT = _DETACHES | {"sign", "sgn"}
+_NEEDS_READING = _TAKES_FORM_ONLY | _TAKES_FORM_OF_OTHERS | _BUILDS | {"zeros"}
 
 
 class OpReader:
@@ -103,6 +104,34 @@ class OpReader:
             ):
                 return False
         return result.requires_grad and bool(arguments) and type(arguments[0]) is not int
+
+    def passes_on(self, name: str, arguments: tuple[Any, ...], result: Any) -> bool:
+        """For a call that wrote nothing. True if it only computed with constants, and that has now been noted.
+
+        This is the short way through `read` for the ops of a rollout, a validation or the loading of data.
+        """
+        if type(result) is not PLAIN[0] or name in _NEEDS_READING or self._read:
+            return False
+        if result.requires_grad or result.is_inference():
+            return False
+        carried = UNKNOWN
+        for item in arguments:
+            if type(item) is int or type(item) is bool:
+                continue
+            if type(item) is not PLAIN[0] or item.requires_grad:
+                return False
+            sources = self.provenance.of(item)
+            if carried is UNKNOWN:
+                carried = sources
+            elif sources is not UNKNOWN and sources != carried:
+                return False
+        if carried is UNKNOWN:
+            return True
+        for cut in carried.cuts:
+            if cut.reason == "gradient":
+                return False
+        self.provenance.assign(result, carried)
+        return True
 
     def read(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
         if special := self._special.get(name):

@@ -29,8 +29,10 @@ UNKNOWN = Sources()
 
 def merged(sources: list[Sources]) -> Sources:
     """In the order of the operands, since the prediction comes first in a loss and the target second."""
-    if len(sources) < 2:
-        return sources[0] if sources else UNKNOWN
+    if not sources:
+        return UNKNOWN
+    if sources.count(sources[0]) == len(sources):
+        return sources[0]
     cuts, guessed = (dict.fromkeys(cut for one in part for cut in one) for part in zip(*sources, strict=True))
     return Sources(tuple(cuts)[:MOST_CUTS], tuple(guessed)[:MOST_CUTS])
 
