@@ -62,13 +62,6 @@ def repeated_error():
     print(f"a caught error, after the first: {median([fail_twice() for _ in range(200)][1:]) * 1000:.2f} ms")
 
 
-def forward_chain():
-    y, began = torch.ones(1, requires_grad=True), time.process_time()
-    for _ in range(50_000):
-        y = y + 1
-    print(time.process_time() - began)
-
-
 def long_source(folder):
     body = "    y = a * 2 + b.sum(dim=0)\n    if y.mean() > 0:\n        return [x for x in (y, a)]\n    return y\n"
     filler = "".join(f"def f{i}(a, b):\n{body}" for i in range(3000))
@@ -116,9 +109,4 @@ else:
         subprocess.run([sys.executable, "-m", "gradsan", "run", "--json", report, __file__, "long_run"], check=True)
         print(f"its report: {report.stat().st_size} bytes", flush=True)
         print(output_of(*WATCHED, long_source(folder)), output_of(*WATCHED, __file__, "repeated_error"), sep="", end="")
-    ratios = [
-        float(output_of(*WATCHED, __file__, "forward_chain")) / float(output_of(__file__, "forward_chain"))
-        for _ in range(3)
-    ]
-    print(f"50,000 ops with no backward call: {median(ratios):.1f}x", flush=True)
     subprocess.run([sys.executable, __file__, "large_heap"], check=True)
