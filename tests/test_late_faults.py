@@ -220,9 +220,11 @@ def walked_steps(steps):
     weight = torch.ones(2, requires_grad=True)
     with gradsan.watch():
         history = current.session().history
+        optimizer = torch.optim.SGD([weight], lr=0.1)
         for _ in range(steps):
-            weight.grad = None
+            optimizer.zero_grad()
             weight.sum().backward()
+            optimizer.step()
     return [call.step for call in history.calls if call.was_walked]
 
 
