@@ -2,7 +2,7 @@ site_name: gradsan
 theme: readthedocs
 use_directory_urls: false
 strict: true
-hooks: [tools/kind_pages.py]
+hooks: [tools/site_hooks.py]
 validation:
   anchors: warn
   unrecognized_links: warn

@@ -1,40 +1,45 @@
-"""Hooks for MkDocs: a page for each kind from its own manual text, and the files outside docs/ that pages link to."""
+"""Writes docs/kinds/, a page for each kind, from the text that `gradsan explain` prints: `kind_pages.py [FOLDER]`."""
 
 import re
+import sys
 import textwrap
 from pathlib import Path
-
-from mkdocs.structure.files import File
 
 from gradsan.kinds import registry
 from gradsan.model.finding import KINDS
 
-ROOT = Path(__file__).resolve().parent.parent
-_KIND_LINK = re.compile(r"\.\./src/gradsan/kinds/(?!interface)(\w+)(?:/__init__)?\.py")
-_OUTSIDE_LINK = re.compile(r"\]\(\.\./((?:examples|tests|src)/[^)]+)\)")
-_IMPORTS = "The examples need `import torch` and `from torch import nn`."
-_TUTORIAL = "The [tutorial](../graph-life-cycle.md) explains the words."
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+HEAD = "<!-- tools/kind_pages.py writes this page from the docstring of the kind's module. -->"
+FOOT = """\
+The examples need `import torch` and `from torch import nn`. The [tutorial](../graph-life-cycle.md) explains the words.
+`gradsan explain {kind}` shows this page in the terminal. There is also a [list of all kinds](../kinds.md)."""
+_EXAMPLE = re.compile(r"(^    .*\n(?:\n*    .*\n)*)", re.MULTILINE)
+_CODE_OR_MARKUP = re.compile(r"`[^`]*`|(?P<markup>(?<!\w)_|_(?!\w)|[*<])")
+
+
+def escaped(prose):
+    def escape(found):
+        return "\\" + found[0] if found["markup"] else found[0]
+
+    return _CODE_OR_MARKUP.sub(escape, prose)
 
 
 def page_of(kind):
-    headline, text = registry.manual(kind).split("\n\n", 1)
-    parts = re.split(r"((?:^    .*\n)+)", text, flags=re.MULTILINE)
-    parts[1::2] = [f"```python\n{textwrap.dedent(code)}```\n" for code in parts[1::2]]
-    parts[::2] = [
-        re.sub(r"`[^`]*`|([_*])", lambda found: "\\" * bool(found[1]) + found[0], prose) for prose in parts[::2]
-    ]
-    return f"# {kind}\n\n**{headline.replace('_', chr(92) + '_')}**\n\n{''.join(parts)}\n{_IMPORTS} {_TUTORIAL}\n"
+    headline, text = registry.manual(kind).strip().split("\n\n", 1)
+    summary = headline.removeprefix(f"{kind}: ")
+    if summary.split()[0].isalpha():  # a name such as zero_grad() stays as it is spelled
+        summary = summary[0].upper() + summary[1:]
+    body = ""
+    for part in _EXAMPLE.split(text + "\n"):
+        if _EXAMPLE.fullmatch(part):
+            body += f"```python\n{textwrap.dedent(part)}```\n"
+        else:
+            body += escaped(part)
+    return f"# {kind}\n\n{HEAD}\n\n**{escaped(summary)}**\n\n{body}\n---\n\n{FOOT.format(kind=kind)}\n"
 
 
-def on_files(files, config):
-    texts = [_KIND_LINK.sub("", page.content_string) for page in files.documentation_pages()]
-    linked = {path for text in texts for path in _OUTSIDE_LINK.findall(text)}
-    for path in linked:
-        files.append(File.generated(config, f"{path}.txt", content=(ROOT / path).read_bytes()))
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else DOCS / "kinds"
+    folder.mkdir(exist_ok=True)
     for kind in KINDS:
-        files.append(File.generated(config, f"kinds/{kind}.md", content=page_of(kind)))
-
-
-def on_page_markdown(markdown, **context):
-    markdown = _KIND_LINK.sub(lambda link: f"kinds/{link[1].replace('_', '-')}.md", markdown)
-    return _OUTSIDE_LINK.sub(r"](\1.txt)", markdown)
+        (folder / f"{kind}.md").write_text(page_of(kind), encoding="utf-8")
