@@ -5,13 +5,15 @@ Under `gradsan run` this is imported before pytest, which warns of that unless i
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
 
 from gradsan.versions import goes_on_unwatched, too_old
 
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # importing typing would slow every Python process that the program starts
 if TYPE_CHECKING:
+    from typing import Any
+
     from gradsan.compare.functions import assert_same_gradients as assert_same_gradients
     from gradsan.engine.drawing import draw as draw
     from gradsan.engine.grads import grads as grads
@@ -51,7 +53,7 @@ def _torch_problem() -> str | None:
     return too_old(str(importlib.import_module("torch").__version__))
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'gradsan' has no attribute {name!r}")
     if problem := _torch_problem():
@@ -63,14 +65,14 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"gradsan.{_HOMES[name]}"), name)
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "Any") -> None:
     if problem := _torch_problem():
         print(goes_on_unwatched(problem), file=sys.stderr)
     else:
         importlib.import_module("gradsan.integrations.ipython").load(shell)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "Any") -> None:
     if not _torch_problem():
         importlib.import_module("gradsan.integrations.ipython").unload(shell)
 

@@ -1,5 +1,6 @@
-"""Waiting for a module to be imported."""
+"""Waiting for a module to be imported, and putting off the import of one."""
 
+import importlib
 import sys
 
 TYPE_CHECKING = False  # importing typing would slow every Python process that the program starts
@@ -45,3 +46,18 @@ def after_import(name: str, action: "Callable[[ModuleType], None]") -> None:
     _finder.waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+
+
+class LazyModule:
+    """Stands for one of gradsan's modules that most runs never need, and imports it when a name in it is read.
+
+    Unlike importlib's LazyLoader, it is safe between threads, and code that goes through sys.modules cannot set it off.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> object:
+        if attribute.startswith("_"):  # asked by tools that look at every object, such as `inspect` and `copy`
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)

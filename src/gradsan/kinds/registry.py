@@ -4,7 +4,6 @@ import pkgutil
 import sys
 from collections.abc import Callable, Collection
 from functools import cache
-from pathlib import Path
 
 from gradsan.kinds.interface import Detector
 from gradsan.model.errors import UsageError
@@ -17,11 +16,7 @@ _BUILT_IN = {kind: f"gradsan.kinds.{kind.replace('-', '_')}:{kind.title().replac
 
 @cache
 def installed() -> dict[str, str]:
-    # Reading every package's metadata takes longer than the rest of the start, and most environments have no plug-in.
-    listings = (path for folder in sys.path for path in Path(folder).glob("*-info/entry_points.txt"))
-    if not any(GROUP.encode() in path.read_bytes() for path in listings):
-        return _BUILT_IN
-    from importlib.metadata import entry_points
+    from importlib.metadata import entry_points  # slow to import, and the launcher seldom needs it
 
     others = sorted((point.name, point.value) for point in entry_points(group=GROUP))
     return _BUILT_IN | {kind: target for kind, target in others if kind not in _BUILT_IN}

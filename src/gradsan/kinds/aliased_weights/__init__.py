@@ -45,11 +45,17 @@ Not reported, because the state is used before the next step:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.aliased_weights import explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.aliased_weights.deciding import was_meant_as_copy
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.probed import LiveStateUsed, SelfAverage
+
+if TYPE_CHECKING:
+    from gradsan.kinds.aliased_weights import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.aliased_weights.explaining")
 
 
 class AliasedWeights(Detector):

@@ -31,14 +31,21 @@ Not reported, because one backward() uses the whole history:
     state.sum().backward()
 """
 
-from gradsan.kinds.carried_state import explaining
-from gradsan.kinds.common.reuse.explaining import NamedReuse
+from typing import TYPE_CHECKING
+
+from gradsan.imports import LazyModule
 from gradsan.kinds.common.second_backward import SecondBackward
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.carried_state import explaining
+    from gradsan.kinds.common.reuse.explaining import NamedReuse
+else:
+    explaining = LazyModule("gradsan.kinds.carried_state.explaining")
 
 
 class CarriedState(SecondBackward):
     kind = "carried-state"
 
-    def finding(self, reuse: NamedReuse) -> Finding:
+    def finding(self, reuse: "NamedReuse") -> Finding:
         return explaining.finding(reuse)

@@ -31,12 +31,18 @@ Not reported, because checkpoint() gives PyTorch's own random numbers again:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.checkpoint_mismatch import explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.checkpoint_mismatch.deciding import DroppedGradients
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.events import Call, Cut, Mismatch, Update
 from gradsan.model.failures import RecomputeFailed
+
+if TYPE_CHECKING:
+    from gradsan.kinds.checkpoint_mismatch import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.checkpoint_mismatch.explaining")
 
 
 class CheckpointMismatch(Detector):

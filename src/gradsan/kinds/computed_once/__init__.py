@@ -36,14 +36,21 @@ Not reported, because the value has no graph:
         (weight * x - target).pow(2).sum().backward()
 """
 
-from gradsan.kinds.common.reuse.explaining import NamedReuse
+from typing import TYPE_CHECKING
+
+from gradsan.imports import LazyModule
 from gradsan.kinds.common.second_backward import SecondBackward
-from gradsan.kinds.computed_once import explaining
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.common.reuse.explaining import NamedReuse
+    from gradsan.kinds.computed_once import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.computed_once.explaining")
 
 
 class ComputedOnce(SecondBackward):
     kind = "computed-once"
 
-    def finding(self, reuse: NamedReuse) -> Finding:
+    def finding(self, reuse: "NamedReuse") -> Finding:
         return explaining.finding(reuse)

@@ -33,10 +33,17 @@ Not reported, because the gradient only makes new data, as in adversarial traini
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.constant_gradient import deciding, explaining
+from gradsan.imports import LazyModule
+from gradsan.kinds.constant_gradient import deciding
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
 from gradsan.model.events import Call, Cut
+
+if TYPE_CHECKING:
+    from gradsan.kinds.constant_gradient import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.constant_gradient.explaining")
 
 
 class ConstantGradient(Detector):

@@ -39,12 +39,19 @@ Not reported, because the number only scales a loss that still has its graph:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.cut_term import deciding, explaining
+from gradsan.imports import LazyModule
+from gradsan.kinds.cut_term import deciding
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.events import Call, Constant, Update
-from gradsan.model.picture import Picture
 from gradsan.model.site import Stack
+
+if TYPE_CHECKING:
+    from gradsan.kinds.cut_term import explaining
+    from gradsan.model.picture import Picture
+else:
+    explaining = LazyModule("gradsan.kinds.cut_term.explaining")
 
 
 class CutTerm(Detector):

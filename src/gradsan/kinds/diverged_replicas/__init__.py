@@ -45,13 +45,20 @@ Not reported, because the program averages the weights itself, as local SGD does
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.diverged_replicas import deciding, explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.finding import Finding
 from gradsan.model.probed import Checksums
 from gradsan.model.ranks import RankLog
 from gradsan.source.suppression import is_silenced
+
+if TYPE_CHECKING:
+    from gradsan.kinds.diverged_replicas import deciding, explaining
+else:
+    deciding = LazyModule("gradsan.kinds.diverged_replicas.deciding")
+    explaining = LazyModule("gradsan.kinds.diverged_replicas.explaining")
 
 _CAUSES = ("unreduced-parameter", "diverged-replicas")
 

@@ -34,11 +34,18 @@ Not reported, because the program expects the error and goes on:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.forbidden_operation import deciding, explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.events import Cut
 from gradsan.model.failures import Refused
+
+if TYPE_CHECKING:
+    from gradsan.kinds.forbidden_operation import deciding, explaining
+else:
+    deciding = LazyModule("gradsan.kinds.forbidden_operation.deciding")
+    explaining = LazyModule("gradsan.kinds.forbidden_operation.explaining")
 
 
 class ForbiddenOperation(Detector):

@@ -39,11 +39,17 @@ Not reported, because without momentum or decay, a gradient of zeros moves nothi
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.frozen_but_updated import explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.frozen_but_updated.deciding import ENOUGH_UPDATES, FrozenSteps
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.probed import FrozenStep
+
+if TYPE_CHECKING:
+    from gradsan.kinds.frozen_but_updated import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.frozen_but_updated.explaining")
 
 
 class FrozenButUpdated(Detector):

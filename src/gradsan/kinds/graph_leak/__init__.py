@@ -35,10 +35,17 @@ Not reported, because one backward() then uses them all:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.graph_leak import deciding, explaining
+from gradsan.imports import LazyModule
+from gradsan.kinds.graph_leak import deciding
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
 from gradsan.model.events import Call, CellEnd, LongForward
+
+if TYPE_CHECKING:
+    from gradsan.kinds.graph_leak import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.graph_leak.explaining")
 
 
 class GraphLeak(Detector):

@@ -42,12 +42,18 @@ Not reported, because an infinite limit only measures the norm:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.ineffective_clip import explaining
+from gradsan.imports import LazyModule
 from gradsan.kinds.ineffective_clip.deciding import ENOUGH_UPDATES, Clips
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
 from gradsan.model.events import Call, Update
 from gradsan.model.probed import Clip
+
+if TYPE_CHECKING:
+    from gradsan.kinds.ineffective_clip import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.ineffective_clip.explaining")
 
 _MOST_CLOSER_LOOKS = 24
 

@@ -36,12 +36,18 @@ Not reported, because these updates are large enough:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.lost_update import explaining
 from gradsan.kinds.lost_update.deciding import ENOUGH_STEPS, Shares
 from gradsan.model.events import Call
 from gradsan.model.probed import HalfStep
+
+if TYPE_CHECKING:
+    from gradsan.kinds.lost_update import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.lost_update.explaining")
 
 _ANSWER_STEPS = 4
 

@@ -32,13 +32,20 @@ Not reported, because a linear layer does not save its result:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.modified_in_place import explaining, unseen
-from gradsan.kinds.modified_in_place.deciding import Spoiled
 from gradsan.model.events import Write
 from gradsan.model.failures import Overwrite
 from gradsan.model.probed import UnseenWrite
+
+if TYPE_CHECKING:
+    from gradsan.kinds.modified_in_place import deciding, explaining, unseen
+else:
+    deciding = LazyModule("gradsan.kinds.modified_in_place.deciding")
+    explaining = LazyModule("gradsan.kinds.modified_in_place.explaining")
+    unseen = LazyModule("gradsan.kinds.modified_in_place.unseen")
 
 
 class ModifiedInPlace(Detector):
@@ -51,4 +58,4 @@ class ModifiedInPlace(Detector):
     def on_error(self, failure: Overwrite, seen: Context) -> Iterable[Verdict]:
         if failure.saver is None or failure.save is None:
             return [explaining.unlocated(seen.scene())]
-        return [explaining.finding(Spoiled(seen.scene(), failure, failure.saver, failure.save))]
+        return [explaining.finding(deciding.Spoiled(seen.scene(), failure, failure.saver, failure.save))]

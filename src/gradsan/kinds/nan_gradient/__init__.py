@@ -29,13 +29,19 @@ Not reported, because clamp() stops the infinity before it reaches the weight:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.nan_gradient import explaining
 from gradsan.kinds.nan_gradient.deciding import Outcomes
 from gradsan.model.events import Audit, NonFinite, NonFiniteLoss
 from gradsan.model.failures import NonFiniteInput
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.nan_gradient import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.nan_gradient.explaining")
 
 
 class NanGradient(Detector):

@@ -29,11 +29,18 @@ Not reported, because all but the last call of this line need it:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.needless_retain import deciding, explaining
+from gradsan.kinds.needless_retain import deciding
 from gradsan.model.events import Call
 from gradsan.model.failures import Failure
+
+if TYPE_CHECKING:
+    from gradsan.kinds.needless_retain import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.needless_retain.explaining")
 
 
 class NeedlessRetain(Detector):

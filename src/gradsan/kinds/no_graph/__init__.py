@@ -28,11 +28,18 @@ Not reported, because item() is only for display, and backward() runs on the ten
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.no_graph import deciding, explaining
 from gradsan.model.events import Cut
 from gradsan.model.failures import Detached, UnusedInput
+
+if TYPE_CHECKING:
+    from gradsan.kinds.no_graph import deciding, explaining
+else:
+    deciding = LazyModule("gradsan.kinds.no_graph.deciding")
+    explaining = LazyModule("gradsan.kinds.no_graph.explaining")
 
 
 class NoGraph(Detector):

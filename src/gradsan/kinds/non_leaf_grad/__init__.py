@@ -24,11 +24,18 @@ Not reported, because retain_grad() asks for the gradient of a value in the midd
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.non_leaf_grad import deciding, explaining
 from gradsan.model.events import Cut
 from gradsan.model.leaves import NonLeafGradRead
+
+if TYPE_CHECKING:
+    from gradsan.kinds.non_leaf_grad import deciding, explaining
+else:
+    deciding = LazyModule("gradsan.kinds.non_leaf_grad.deciding")
+    explaining = LazyModule("gradsan.kinds.non_leaf_grad.explaining")
 
 
 class NonLeafGrad(Detector):

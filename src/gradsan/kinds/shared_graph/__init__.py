@@ -34,14 +34,21 @@ Not reported, because reshaping and adding save nothing that could be freed:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.common.reuse.explaining import NamedReuse
+from gradsan.imports import LazyModule
 from gradsan.kinds.common.second_backward import SecondBackward
 from gradsan.kinds.interface import Context, Verdict
-from gradsan.kinds.shared_graph import deciding, explaining
+from gradsan.kinds.shared_graph import deciding
 from gradsan.model.events import Call, Cut, ZeroGrad
 from gradsan.model.failures import FreedGraph
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.common.reuse.explaining import NamedReuse
+    from gradsan.kinds.shared_graph import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.shared_graph.explaining")
 
 _MOST_CALLS = 4
 
@@ -61,5 +68,5 @@ class SharedGraph(SecondBackward):
             self.saved[call.index] = deciding.saved_by(seen.scene(named=False).graph)
         return ()
 
-    def finding(self, reuse: NamedReuse) -> Finding:
+    def finding(self, reuse: "NamedReuse") -> Finding:
         return explaining.finding(reuse, self.saved.get(reuse.earlier.index, {}))

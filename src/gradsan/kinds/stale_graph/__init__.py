@@ -36,12 +36,17 @@ Not reported, because view() copies nothing, so its result changes with the weig
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.common.reuse.explaining import NamedReuse
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.stale_graph import explaining
 from gradsan.kinds.stale_graph.deciding import Cause, StaleValues
 from gradsan.model.events import Call
+
+if TYPE_CHECKING:
+    from gradsan.kinds.stale_graph import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.stale_graph.explaining")
 
 
 class StaleGraph(Detector):
@@ -52,6 +57,6 @@ class StaleGraph(Detector):
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         for cause, reuse in self.values.used_by(call, seen):
-            finding = explaining.finding(cause, NamedReuse(reuse))
+            finding = explaining.finding(cause, reuse)
             # A carried value may turn out to be a leak, which says more.
             yield Provisional(finding) if cause is Cause.CARRIED else finding

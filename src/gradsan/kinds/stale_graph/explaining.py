@@ -2,6 +2,7 @@
 
 from gradsan.fix.edits import calls, contexts, intents
 from gradsan.kinds.carried_state import explaining as carried_state
+from gradsan.kinds.common.reuse.deciding import Reuse
 from gradsan.kinds.common.reuse.explaining import NamedReuse
 from gradsan.kinds.computed_once import explaining as computed_once
 from gradsan.kinds.stale_graph.deciding import Cause
@@ -10,7 +11,8 @@ from gradsan.model.finding import Finding, Fix
 from gradsan.model.words import quoted
 
 
-def finding(cause: Cause, reuse: NamedReuse) -> Finding:
+def finding(cause: Cause, found: Reuse) -> Finding:
+    reuse = NamedReuse(found)
     carried = cause is Cause.CARRIED
     values, names = reuse.values(carried=carried), reuse.aliases(carried=carried)
     message = f"{quoted(names)} is used again after the weights that it was computed from have changed"

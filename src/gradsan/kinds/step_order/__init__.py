@@ -42,13 +42,18 @@ Not reported, because several gradients are added up on purpose before each step
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.common import parameters
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
-from gradsan.kinds.step_order import explaining
 from gradsan.kinds.step_order.deciding.order import ENOUGH_UPDATES, NoStep, Order, steps_idly
 from gradsan.model.events import Call, GradWrite, HandUpdate, Update, ZeroGrad
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.step_order import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.step_order.explaining")
 
 
 class StepOrder(Detector):
@@ -105,5 +110,5 @@ def _suspect(found: NoStep, seen: Context) -> Iterable[Verdict]:
         states = now.leaves()
         return any(states[key].has_moved and states[key].still_since > step for key in found.leaves & states.keys())
 
-    finding = explaining.of_no_step(found, parameters.layer_names(found.leaves, places), seen.history)
+    finding = explaining.of_no_step(found, places, seen.history)
     yield Provisional(finding, unless=is_disproved, awaits_turn=True)

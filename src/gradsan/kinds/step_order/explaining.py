@@ -10,6 +10,7 @@ from gradsan.kinds.step_order.deciding.order import Misstep, NoStep
 from gradsan.model.events import Call, Update
 from gradsan.model.finding import Event, Finding, Fix
 from gradsan.model.history import History
+from gradsan.model.leaves import Place
 from gradsan.model.site import Site, Stack, innermost
 from gradsan.model.words import count, listing
 from gradsan.source import files, naming, syntax
@@ -37,7 +38,8 @@ def of_misstep(misstep: Misstep, seen: Context) -> Finding:
     return _empty_step(cycle, is_step_early=problem == "too early", is_late=problem == "empty of late")
 
 
-def of_no_step(found: NoStep, layers: list[str], history: History) -> Finding:
+def of_no_step(found: NoStep, places: dict[int, Place], history: History) -> Finding:
+    layers = parameters.layer_names(found.leaves, places)
     built = history.optimizers.get(found.optimizer)
     if found.last_update is None:
         return _never_steps(built.stack if built else (), found.call, layers)

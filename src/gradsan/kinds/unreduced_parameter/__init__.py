@@ -36,17 +36,23 @@ Not reported, because DDP was told to look for such parameters in each step:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.unreduced_parameter import explaining
 from gradsan.kinds.unreduced_parameter.deciding import Bypass, Bypasses, Conversions
 from gradsan.model.events import Call, Cut, Replica
 from gradsan.model.failures import ReadyTwice, Unreduced
 from gradsan.model.probed import Converted
 
+if TYPE_CHECKING:
+    from gradsan.kinds.unreduced_parameter import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.unreduced_parameter.explaining")
+
 
 class UnreducedParameter(Detector):
-    kind = explaining.KIND
+    kind = "unreduced-parameter"
     needs = (Replica, Unreduced, ReadyTwice, Cut, Converted)
 
     def __init__(self) -> None:

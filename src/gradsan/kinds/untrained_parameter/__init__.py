@@ -47,14 +47,20 @@ Not reported, because the network only serves to optimise its input:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
-from gradsan.kinds.untrained_parameter import explaining
 from gradsan.kinds.untrained_parameter.deciding import standstill
 from gradsan.kinds.untrained_parameter.deciding.census import Census, Fault
 from gradsan.kinds.untrained_parameter.deciding.inquiry import FIRST_STEPS, Inquiry
 from gradsan.model.events import Audit, Call, Cut, ParameterMade, RequiresGrad
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.untrained_parameter import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.untrained_parameter.explaining")
 
 _FEW_LEAVES = 300
 

@@ -54,13 +54,19 @@ Not reported, because the model is in eval mode from the start:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.wrong_mode import explaining
 from gradsan.kinds.wrong_mode.deciding import ENOUGH_UPDATES, EvalUpdates, is_unmeant
 from gradsan.model.events import Update
 from gradsan.model.probed import CallInEvalMode, DropoutInEvalMode
 from gradsan.model.site import Stack
+
+if TYPE_CHECKING:
+    from gradsan.kinds.wrong_mode import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.wrong_mode.explaining")
 
 
 class WrongMode(Detector):

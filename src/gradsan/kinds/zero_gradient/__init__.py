@@ -37,10 +37,17 @@ Not reported, because gradient has another way to the layer:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.zero_gradient import deciding, explaining
+from gradsan.kinds.zero_gradient import deciding
 from gradsan.model.events import Call, Cut
+
+if TYPE_CHECKING:
+    from gradsan.kinds.zero_gradient import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.zero_gradient.explaining")
 
 
 class ZeroGradient(Detector):

@@ -1,14 +1,21 @@
 """The detector that the three causes of "Trying to backward through the graph a second time" share."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from gradsan.kinds.common import unwatched
-from gradsan.kinds.common.reuse.explaining import NamedReuse
-from gradsan.kinds.common.second_backward import deciding
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.failures import FreedGraph
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.common import unwatched
+    from gradsan.kinds.common.reuse import explaining
+    from gradsan.kinds.common.second_backward import deciding
+else:
+    unwatched = LazyModule("gradsan.kinds.common.unwatched")
+    explaining = LazyModule("gradsan.kinds.common.reuse.explaining")
+    deciding = LazyModule("gradsan.kinds.common.second_backward.deciding")
 
 
 class SecondBackward(Detector):
@@ -16,7 +23,7 @@ class SecondBackward(Detector):
 
     needs: ClassVar[tuple[type, ...]] = (FreedGraph,)
 
-    def finding(self, reuse: NamedReuse) -> Finding:
+    def finding(self, reuse: "explaining.NamedReuse") -> Finding:
         raise NotImplementedError
 
     def on_error(self, failure: FreedGraph, seen: Context) -> Iterable[Verdict]:
@@ -28,4 +35,4 @@ class SecondBackward(Detector):
             if guess.kind == self.kind:
                 yield guess
         elif deciding.cause(reuse) == self.kind:
-            yield self.finding(NamedReuse(reuse))
+            yield self.finding(explaining.NamedReuse(reuse))
