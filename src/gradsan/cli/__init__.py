@@ -1,5 +1,6 @@
 """The command line: one module per command, each with `main(arguments) -> exit status`."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -29,6 +30,7 @@ def _help() -> str:
 def main(arguments: list[str] | None = None) -> int:
     if arguments is None:  # the process is gradsan's own, and most of what it makes lives as long as it does
         gc.set_threshold(100_000)
+        atexit.register(gc.freeze)  # or Python searches all of that for cycles on its way out
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if command in ("-h", "--help", "--version"):

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gradsan
+from gradsan import model
 from gradsan.model.codec import decode
 from gradsan.model.finding import Crash, Finding, Patch, Report, Weights
-from gradsan.model.gradients import Gradients
-from gradsan.model.memory import Memory
 from gradsan.model.merging import busiest, merge_findings
-from gradsan.model.ranks import RankLog
 
 if TYPE_CHECKING:  # a run without findings needs none of these, and starts sooner without them
     from gradsan.model.trial import Progress
@@ -32,10 +30,10 @@ class Collector:
         self._notices: dict[str, None] = {}
         self._progress: dict[str, tuple[int, int]] = {}
         self._crashes: list[tuple[float, Crash]] = []
-        self._memory: dict[str, Memory] = {}
-        self._gradients: dict[str, Gradients] = {}
+        self._memory: dict[str, model.memory.Memory] = {}
+        self._gradients: dict[str, model.gradients.Gradients] = {}
         self._weights: dict[str, Weights] = {}
-        self._rank_logs: dict[tuple[str, int], RankLog] = {}
+        self._rank_logs: dict[tuple[str, int], model.ranks.RankLog] = {}
         self._stopped: dict[str, int] = {}
         self._compiled = False
         self._least_steps: dict[str, int] = {}
@@ -99,11 +97,11 @@ class Collector:
             case "notice":
                 self._notices[message["text"]] = None
             case "memory":
-                self._memory[process] = decode(Memory, message["memory"])
+                self._memory[process] = decode(model.memory.Memory, message["memory"])
             case "gradients":
-                self._gradients[process] = decode(Gradients, message["gradients"])
+                self._gradients[process] = decode(model.gradients.Gradients, message["gradients"])
             case "checksums":
-                log = decode(RankLog, message["log"])
+                log = decode(model.ranks.RankLog, message["log"])
                 known_log = self._rank_logs.setdefault((process, log.optimizer), log)
                 if known_log is not log:
                     known_log.extend(log)

@@ -16,7 +16,7 @@ from gradsan.launch.startup import SETTINGS
 from gradsan.launch.suspicions import LastingSuspicions
 from gradsan.model.errors import UsageError
 from gradsan.model.finding import Finding, Report
-from gradsan.report import tables, terminal, text
+from gradsan.report import terminal, text
 
 POLL_SECONDS = 0.2
 ERROR_DELAY_SECONDS = 3.0
@@ -91,7 +91,10 @@ def run(
     lines += [[]] * bool(lines and not concise) + [
         text.notice_line(notice) for notice in report.notices if notice not in notices
     ]
-    lines += tables.of_report(report) if extra else []
+    if extra:
+        from gradsan.report import tables  # only `memory` and `grads` show any
+
+        lines += tables.of_report(report)
     lines += text.stop_lines(report)
     summary = [text.summary_line(report)] * bool(report.processes or not report.notices)  # or a notice has said why
     if lines := [*lines, *text.seen_lines(report), *map(text.notice_line, text.caveats(report)), *summary]:

@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gradsan.model.comparison import Comparison
-from gradsan.model.gradients import Gradients
-from gradsan.model.memory import Memory
-from gradsan.model.picture import Picture
+from gradsan import model
 from gradsan.model.printing import as_text
-from gradsan.model.ranks import RankLog
 from gradsan.model.site import Site
 
 SCHEMA = 1
@@ -109,7 +105,7 @@ class Finding:
     figures: dict[str, float] = field(default_factory=dict)
     growth: list[tuple[int, int]] = field(default_factory=list)
     """For a leak: steps, each with the number of nodes held up to it."""
-    picture: Picture | None = None
+    picture: "model.picture.Picture | None" = None
     evidence: str | None = None
     """Whether the origin was "observed" or "inferred"; None if there is no origin, or the report does not say."""
     raises: bool = False
@@ -180,16 +176,16 @@ class Report:
     crash: Crash | None = None
     too_short_for: list[str] = field(default_factory=list)
     """The kinds that take more steps to find than the run had."""
-    memory: Memory | None = None
+    memory: "model.memory.Memory | None" = None
     """From `gradsan memory`, or after the program has run out of memory."""
-    gradients: Gradients | None = None
+    gradients: "model.gradients.Gradients | None" = None
     weights: Weights | None = None
     """Those of the process that made the most updates."""
     compiled: bool = False
     """Whether code ran under torch.compile, where its ops cannot be traced."""
-    rank_logs: list[RankLog] = field(default_factory=list)
+    rank_logs: "list[model.ranks.RankLog]" = field(default_factory=list)
     """Checksums of weights, if some ranks ran elsewhere. `gradsan report` compares those of several machines."""
-    comparison: Comparison | None = None
+    comparison: "model.comparison.Comparison | None" = None
     """From `gradsan compare`."""
     stopped_after: int | None = None
     """The number given to `--steps`, if that stopped the program."""
