@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -189,3 +190,40 @@ def test_a_terminal_and_pdb_work(tmp_path):
 def test_importing_gradsan_is_light(tmp_path):
     code = "import sys, gradsan, gradsan.cli.run; print({'torch', 'rich', 'pygraphviz'} & set(sys.modules))"
     assert python("-c", code, cwd=tmp_path).stdout == "set()\n"
+
+
+TRAINS = """
+    layer = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    for x in torch.randn(5, 4, 2):
+        optimizer.zero_grad()
+        layer(x).pow(2).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_a_clean_run_never_imports_what_only_a_finding_needs(tmp_path):
+    script = support.write(tmp_path, TRAINS)
+    done = support.cli("run", script, cwd=tmp_path, env={"PYTHONVERBOSE": "1"})
+    imported = set(re.findall(r"^import '([\w.]+)'", done.stderr, re.MULTILINE))
+    assert "gradsan: no findings" in done.stderr
+    assert {"gradsan.launch.collector", "gradsan.kinds.graph_leak.deciding"} <= imported
+    unneeded = r"explaining|fix\.edits|report\.(pictures|tables)|model\.(comparison|gradients|memory|picture)|libcst"
+    assert [name for name in imported if re.search(unneeded, name)] == []
+
+
+def test_findings_are_explained_after_the_program_has_left_its_folder_and_emptied_its_path(tmp_path):
+    source = """
+        import os, sys
+        layer, history = nn.Linear(2, 1), []
+        os.chdir(os.sep)
+        sys.path.clear()
+        for x in torch.randn(60, 4, 2):
+            loss = layer(x).pow(2).mean()
+            loss.backward()
+            history.append(loss)
+        loss.backward()
+    """
+    _, report = support.run(support.write(tmp_path, source), cwd=tmp_path)
+    assert [finding["kind"] for finding in report["findings"]] == ["shared-graph", "graph-leak"]
+    assert report["notices"] == []

@@ -98,3 +98,9 @@ def test_nothing_is_traced_unless_a_kind_needs_it(kept, modes):
 
 def test_each_built_in_kind_comes_in_by_the_same_door():
     assert [registry.load(kind).kind for kind in KINDS] == list(KINDS)
+
+
+def test_the_documented_names_are_there_after_a_plain_import(tmp_path):
+    code = "import gradsan.kinds; print(gradsan.kinds.editing.wrap.__name__); from gradsan.kinds import *"
+    done = support.python("-c", code, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("wrap\n", "")
