@@ -59,9 +59,9 @@ def __getattr__(name: str) -> "Any":
     if problem := _torch_problem():
         if name != "watch":
             raise ImportError(problem)
-        return lambda *arguments, **options: importlib.import_module("gradsan.integrations.unwatched").Unwatched(
-            problem
-        )
+        return lambda *arguments, **options: importlib.import_module(
+            "gradsan.integrations.unwatched"
+        ).Unwatched(problem)
     return getattr(importlib.import_module(f"gradsan.{_HOMES[name]}"), name)
 
 

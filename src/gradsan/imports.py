@@ -14,10 +14,16 @@ class _Finder:
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
-    def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: object = None
+    ) -> "ModuleSpec | None":
         if name not in self.waiting:
             return None
-        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        finders = [
+            finder
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        ]
         spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
         if spec is None or spec.loader is None:
             return spec
@@ -58,6 +64,8 @@ class LazyModule:
         self._name = name
 
     def __getattr__(self, attribute: str) -> object:
-        if attribute.startswith("_"):  # asked by tools that look at every object, such as `inspect` and `copy`
+        if attribute.startswith(
+            "_"
+        ):  # asked by tools that look at every object, such as `inspect` and `copy`
             raise AttributeError(attribute)
         return getattr(importlib.import_module(self._name), attribute)

@@ -41,13 +41,17 @@ def request(
     **later_options: object,
 ) -> Request:
     """Takes the engine's own arguments."""
-    return Request(tensors, bool(keep_graph), bool(create_graph), inputs or (), bool(accumulate_grad))
+    return Request(
+        tensors, bool(keep_graph), bool(create_graph), inputs or (), bool(accumulate_grad)
+    )
 
 
 def request_in(frames: Sequence[FrameType]) -> Request | None:
     """The call that was under way in the frames of a traceback."""
     for frame in reversed(frames):
-        if frame.f_code.co_name == "_engine_run_backward" and "t_outputs" in (variables := frame.f_locals):
+        if frame.f_code.co_name == "_engine_run_backward" and "t_outputs" in (
+            variables := frame.f_locals
+        ):
             return request(variables["t_outputs"], *variables["args"], **variables["kwargs"])
     return None
 
@@ -62,7 +66,9 @@ def observe_backward(observer: Observer, undo: ExitStack) -> None:
             result = original(*arguments, **options)
         except BaseException as error:
             observer.backward_ends(token, None, error)
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            error.__traceback__ = (
+                error.__traceback__ and error.__traceback__.tb_next
+            )  # without this frame
             raise
         observer.backward_ends(token, result, None)
         return result
@@ -78,17 +84,23 @@ def forgive(undo: ExitStack) -> None:
     original: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 
     @functools.wraps(original)
-    def run_backward(outputs: Any, gradients: Any, keep_graph: bool, *arguments: Any, **options: Any) -> Any:
+    def run_backward(
+        outputs: Any, gradients: Any, keep_graph: bool, *arguments: Any, **options: Any
+    ) -> Any:
         return original(outputs, gradients, True, *arguments, **options)
 
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
     replace(undo, torch.autograd.graph, "_engine_run_backward", run_backward)
     undo.enter_context(
-        torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+        torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: saved.detach().clone(), lambda copy: copy
+        )
     )
 
 
-def observe_zero_grad(begins: Callable[[Any, FrameType], None], ends: Callable[[], object], undo: ExitStack) -> None:
+def observe_zero_grad(
+    begins: Callable[[Any, FrameType], None], ends: Callable[[], object], undo: ExitStack
+) -> None:
     def observed(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def zero_grad(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -108,7 +120,9 @@ def observe_zero_grad(begins: Callable[[Any, FrameType], None], ends: Callable[[
         replace(undo, owner, "zero_grad", observed(owner.zero_grad))
 
 
-def observe_parameters(made: Callable[[torch.Tensor, Any, FrameType], None], undo: ExitStack) -> None:
+def observe_parameters(
+    made: Callable[[torch.Tensor, Any, FrameType], None], undo: ExitStack
+) -> None:
     """`made` gets each new nn.Parameter, and the tensor that it was made from."""
     original: Callable[..., torch.Tensor] = torch.nn.Parameter.__new__
 

@@ -14,15 +14,23 @@ from gradsan._torch.functions import FunctionWatch, Observer
 from gradsan._torch.patches import replace
 
 OnSave = Callable[[torch.Tensor], None]
-_MISMATCHES = ("have different metadata", "different number of tensors was saved", "trying to save more tensors")
+_MISMATCHES = (
+    "have different metadata",
+    "different number of tensors was saved",
+    "trying to save more tensors",
+)
 
 
 def is_mismatch(error: BaseException) -> bool:
-    return isinstance(error, checkpoint.CheckpointError) and any(words in str(error) for words in _MISMATCHES)
+    return isinstance(error, checkpoint.CheckpointError) and any(
+        words in str(error) for words in _MISMATCHES
+    )
 
 
 def observe_saves(
-    forward: Callable[[Any], OnSave | None], recomputation: Callable[[Any], OnSave | None], undo: ExitStack
+    forward: Callable[[Any], OnSave | None],
+    recomputation: Callable[[Any], OnSave | None],
+    undo: ExitStack,
 ) -> None:
     """For regions that are not reentrant. Both get an object that lives as long as the region, and may not raise."""
 
@@ -93,11 +101,17 @@ def inputs_behind(unpack_hook: Any) -> list[Any]:
     is_stopped = isinstance(unpack_hook, old_saves.Hook)
     if getattr(unpack_hook, "module" if is_stopped else "__module__", None) != checkpoint.__name__:
         return []
-    enclosed = unpack_hook.variables if is_stopped else inspect.getclosurevars(unpack_hook).nonlocals
+    enclosed = (
+        unpack_hook.variables if is_stopped else inspect.getclosurevars(unpack_hook).nonlocals
+    )
     if (region := enclosed.get("frame")) is None:  # in debug mode there is a wrapper
         return inputs_behind(enclosed.get("unpack_hook"))
     if saver := getattr(getattr(region, "input_saver", None), "grad_fn", None):
         raws = saver._raw_saved_tensors
         handles = old_saves.handles(saver, "tensors", raws) if is_stopped else raws
         return [handle.data for handle in handles]
-    return [handle.data for handle in getattr(region, "saved_args", ()) if type(handle).__name__ == "SavedTensor"]
+    return [
+        handle.data
+        for handle in getattr(region, "saved_args", ())
+        if type(handle).__name__ == "SavedTensor"
+    ]

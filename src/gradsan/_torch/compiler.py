@@ -17,12 +17,16 @@ def hide(*functions: Callable[..., Any], callees: bool = True, required: bool = 
     """Keeps Dynamo from tracing callbacks, without importing Dynamo. Uncompiled programs can do without."""
     with suppress(*(() if required else (AttributeError, TypeError))):
         frames = torch._C._dynamo.eval_frame
-        if hasattr(frames, "skip_code") and not hasattr(frames, "set_code_exec_strategy"):  # before torch 2.7
+        if hasattr(frames, "skip_code") and not hasattr(
+            frames, "set_code_exec_strategy"
+        ):  # before torch 2.7
             for function in functions:
                 frames.skip_code(function.__code__)
             return
         actions = frames._FrameAction
-        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
+        strategy = frames._FrameExecStrategy(
+            actions.SKIP, actions.SKIP if callees else actions.DEFAULT
+        )
         for function in functions:
             frames.set_code_exec_strategy(function.__code__, strategy)
 
@@ -30,7 +34,11 @@ def hide(*functions: Callable[..., Any], callees: bool = True, required: bool = 
 def is_tracing() -> bool:
     """Whether the tensors at hand are stand-ins of torch.compile or torch.func."""
     fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return fake_mode is not None or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+    return (
+        fake_mode is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch.compiler.is_compiling()
+    )
 
 
 def is_in_compiled_call() -> bool:
@@ -67,7 +75,9 @@ class _CompiledCalls:
         replace(self.undo, module, name, choose_callback)
 
     def leave(self) -> None:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # an import may be going through it
+        sys.meta_path = [
+            finder for finder in sys.meta_path if finder is not self
+        ]  # an import may be going through it
 
 
 def before_compiled_calls(callback: Callable[[], None], undo: ExitStack) -> None:

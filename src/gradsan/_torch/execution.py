@@ -45,17 +45,28 @@ def run(node: LiveNode, incoming: list[Gradient]) -> list[Gradient]:
         return _run_custom(node, incoming)
     except RuntimeError as error:
         if "callbacks can only be installed during backward" in str(error):
-            raise RuntimeError(f"steps() cannot run {node.name()}: it queues a callback in PyTorch's engine") from error
+            raise RuntimeError(
+                f"steps() cannot run {node.name()}: it queues a callback in PyTorch's engine"
+            ) from error
         raise
 
 
 def _run_custom(node: LiveNode, incoming: list[Gradient]) -> list[Gradient]:
     forms = nodes.output_forms(node)
-    filled = [_zeros(form) if gradient is None else gradient for gradient, form in zip(incoming, forms, strict=True)]
-    result = node.apply(filled) if getattr(node._forward_cls, "boxed_grads_call", False) else node.apply(*filled)
+    filled = [
+        _zeros(form) if gradient is None else gradient
+        for gradient, form in zip(incoming, forms, strict=True)
+    ]
+    result = (
+        node.apply(filled)
+        if getattr(node._forward_cls, "boxed_grads_call", False)
+        else node.apply(*filled)
+    )
     # backward() answers for every argument of forward(), and only the tensors among those have edges.
     answers = result if isinstance(result, tuple) else (result,)
-    needed = iter([answer for answer, need in zip(answers, node.needs_input_grad, strict=False) if need])
+    needed = iter(
+        [answer for answer, need in zip(answers, node.needs_input_grad, strict=False) if need]
+    )
     return [None if other is None else next(needed) for other, _ in node.next_functions]
 
 
@@ -71,5 +82,9 @@ def fit(gradient: torch.Tensor, node: LiveNode, slot: int) -> torch.Tensor:
     form = nodes.output_forms(node)[slot]
     if not gradient.is_nested and list(gradient.shape) != list(form.shape):
         gradient = gradient.sum_to_size(form.shape)
-    dtype = getattr(node.variable, "grad_dtype", form.dtype) if type(node) is ACCUMULATE_GRAD else form.dtype
+    dtype = (
+        getattr(node.variable, "grad_dtype", form.dtype)
+        if type(node) is ACCUMULATE_GRAD
+        else form.dtype
+    )
     return gradient.to(device=form.device, dtype=dtype or gradient.dtype)

@@ -9,7 +9,14 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+)
 from typing import Any, Protocol
 
 import torch
@@ -27,8 +34,16 @@ RELAY = "<gradsan>"
 TEST_CASE_MODULE = "torch.testing._internal.common_utils"
 _RELAY_CODE = (lambda function, arguments, options: function(*arguments, **options)).__code__
 _QUESTIONS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-_ASKERS = ("torch.overrides", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.autograd")
-_ONLY_READS = frozenset({"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"})
+_ASKERS = (
+    "torch.overrides",
+    "torch._tensor",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch.autograd",
+)
+_ONLY_READS = frozenset(
+    {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"}
+)
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType)
 _DEVICE_HANDLER = torch.utils._device.DeviceContext.__torch_function__.__code__
 """Under `with torch.device(...)`, it gets each call first and passes it on."""
@@ -58,7 +73,9 @@ def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
             _push(mode)
 
     compiler.hide(ask)
-    torch.jit._builtins._register_builtin(ask, "aten::has_torch_function")  # TorchScript knows it by identity
+    torch.jit._builtins._register_builtin(
+        ask, "aten::has_torch_function"
+    )  # TorchScript knows it by identity
     return ask
 
 
@@ -76,7 +93,11 @@ class FunctionWatch(TorchFunctionMode):
 
     def __init__(self, observer: Observer, *, skips_before: bool = False) -> None:
         """With `skips_before`, a call that writes nothing goes only to `after`, with its arguments as the token."""
-        self.observer, self.skips_before, self.thread = observer, skips_before, threading.get_ident()
+        self.observer, self.skips_before, self.thread = (
+            observer,
+            skips_before,
+            threading.get_ident(),
+        )
         self.is_on = False
         self.onlooker: Onlooker | None = None
         """It is also told of each call, beforehand. It may not raise."""
@@ -86,7 +107,9 @@ class FunctionWatch(TorchFunctionMode):
         self.undo = ExitStack()
         self._relays: dict[int, tuple[CodeType, CodeType]] = {}
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
         options, name = options or _NO_OPTIONS, getattr(function, "__name__", "")
         try:
             if name == "__get__" or name == "__set__":
@@ -102,7 +125,12 @@ class FunctionWatch(TorchFunctionMode):
                 self.onlooker(name, arguments, options, caller)
             if not self.is_on or self.is_for_onlooker:
                 token = None
-            elif self.skips_before and type(function) in _BUILT_IN and not options and name[-1:] != "_":
+            elif (
+                self.skips_before
+                and type(function) in _BUILT_IN
+                and not options
+                and name[-1:] != "_"
+            ):
                 token = arguments
             else:
                 token = self.observer.before(name, arguments, options)
@@ -120,7 +148,9 @@ class FunctionWatch(TorchFunctionMode):
     def _relay(self, frame: FrameType) -> Callable[..., Any]:
         code = frame.f_code
         if (known := self._relays.get(place := (id(code) << 16) + frame.f_lasti)) is None:
-            relay = _RELAY_CODE.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=RELAY)
+            relay = _RELAY_CODE.replace(
+                co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=RELAY
+            )
             known = self._relays[place] = relay, code  # the code keeps its id taken
         return FunctionType(known[0], frame.f_globals)
 
@@ -145,7 +175,11 @@ class FunctionWatch(TorchFunctionMode):
 
     def stop(self) -> None:
         self.is_on = False
-        caller = None if self.suspend() or threading.get_ident() != self.thread else self._handled_frame()
+        caller = (
+            None
+            if self.suspend() or threading.get_ident() != self.thread
+            else self._handled_frame()
+        )
         if caller is None or sys.gettrace():
             self.undo.close()
             return
@@ -186,8 +220,12 @@ class FunctionWatch(TorchFunctionMode):
     def _may_push(self) -> bool:
         """Not from inside the default device's handler, during which that mode is off the stack."""
         bottom = _get_function_stack_at(0) if _len_torch_function_stack() else None
-        in_order = not _has_default_device() or isinstance(bottom, torch.utils._device.DeviceContext)
-        return in_order and threading.get_ident() == self.thread and not compiler.is_in_compiled_call()
+        in_order = not _has_default_device() or isinstance(
+            bottom, torch.utils._device.DeviceContext
+        )
+        return (
+            in_order and threading.get_ident() == self.thread and not compiler.is_in_compiled_call()
+        )
 
 
 def hide_from_test_case(module: ModuleType) -> None:

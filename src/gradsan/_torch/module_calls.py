@@ -14,7 +14,9 @@ _CALL = Module._call_impl.__code__
 def methods_of(module: Module) -> frozenset[int]:
     """The ids of the code that runs when it, or one of its own methods, is called."""
     own = [kind for kind in type(module).__mro__ if kind is not Module]
-    functions = [value for kind in own for value in vars(kind).values() if isinstance(value, FunctionType)]
+    functions = [
+        value for kind in own for value in vars(kind).values() if isinstance(value, FunctionType)
+    ]
     return frozenset([id(_CALL), *(id(function.__code__) for function in functions)])
 
 

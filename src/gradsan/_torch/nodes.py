@@ -160,7 +160,9 @@ def node_of(value: Any) -> LiveNode | None:
         return value.grad_fn
     try:
         with torch.enable_grad():
-            is_plain_nested = value.is_nested and value.layout is torch.strided  # a Function cannot take one
+            is_plain_nested = (
+                value.is_nested and value.layout is torch.strided
+            )  # a Function cannot take one
             stand_in: Any = value.clone() if is_plain_nested else _Use.apply(value)  # type: ignore[no-untyped-call]
         return stand_in.grad_fn.next_functions[0][0]
     except (AttributeError, RuntimeError):  # a leaf of torch.func, or in inference mode
@@ -185,7 +187,10 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
     try:
         storage = tensor.untyped_storage()
         return storage._cdata, storage.nbytes()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return tensor._cdata, 0
 
 
@@ -193,7 +198,10 @@ def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Unlike a tensor, it can be referred to weakly without torch.utils.swap_tensors refusing the tensor."""
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return None
 
 
@@ -205,7 +213,9 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 def allows_tf32(*, cudnn: bool) -> bool:
     """Once a program has used the newer of PyTorch's two settings, reading the older one raises."""
     try:
-        return bool(torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32)
+        return bool(
+            torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32
+        )
     except RuntimeError:
         return True
 
@@ -217,7 +227,9 @@ def is_capturing() -> bool:
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
     """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
+    if (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):  # a read would join the CUDA graph, or spoil it
         return False
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return plain and not tensor.is_meta and not tensor.is_nested and storage_of(tensor)[1] > 0
@@ -227,7 +239,9 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """The values that this process holds, if they can be read: of a DTensor, its shard."""
     if tensor is None:
         return None
-    is_sharded = any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)  # importing it takes seconds
+    is_sharded = any(
+        kind.__name__ == "DTensor" for kind in type(tensor).__mro__
+    )  # importing it takes seconds
     local: torch.Tensor = tensor._local_tensor if is_sharded else tensor  # type: ignore[attr-defined]
     return local if has_plain_data(local) else None
 
@@ -237,7 +251,12 @@ def is_finite_loss(loss: object) -> bool:
 
     This runs in every step. item() would cost three times as much, and show in the user's modes and profiles.
     """
-    if type(loss) is not torch.Tensor or torch._C._len_torch_function_stack() or not loss.is_cpu or loss.ndim:
+    if (
+        type(loss) is not torch.Tensor
+        or torch._C._len_torch_function_stack()
+        or not loss.is_cpu
+        or loss.ndim
+    ):
         return True
     number = _FLOATS.get(loss.dtype)
     address = loss.data_ptr() if number else 0
@@ -251,13 +270,19 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 def outputs_on_context(node: LiveNode) -> list[str]:
     """The attributes of a custom Function's ctx that hold its own outputs."""
     stored = vars(node) if isinstance(node, CustomNode) else {}
-    return [name for name, value in stored.items() if isinstance(value, torch.Tensor) and value.grad_fn is node]
+    return [
+        name
+        for name, value in stored.items()
+        if isinstance(value, torch.Tensor) and value.grad_fn is node
+    ]
 
 
 def forward_code(node: LiveNode) -> CodeType | None:
     function = node._forward_cls
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
-    return getattr(inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None)
+    return getattr(
+        inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None
+    )
 
 
 def function_of(node: LiveNode) -> type[torch.autograd.Function] | None:

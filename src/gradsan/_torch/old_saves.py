@@ -51,7 +51,9 @@ class _Stopped(BaseException):
 def _stop(frame: FrameType, event: str, argument: object) -> NoReturn:
     given = inspect.getargvalues(frame)
     packed = [given.locals[name] for name in given.args[-1:]]
-    raise _Stopped(Hook(frame.f_globals.get("__name__", ""), dict(given.locals)), next(iter(packed), None))
+    raise _Stopped(
+        Hook(frame.f_globals.get("__name__", ""), dict(given.locals)), next(iter(packed), None)
+    )
 
 
 def _unpack(node: LiveNode, attribute: str) -> Any:

@@ -9,7 +9,11 @@ from typing import Any, Protocol
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
 from gradsan._torch import compiler
@@ -46,9 +50,15 @@ def observe(observer: Observer, undo: ExitStack) -> None:
         original(self, param_group)
         observer.optimizer_built(self)
 
-    def before_step(optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not is_dynamo_compiling() and observer.wants_step_begins:  # a compiled step inlines its hooks
-            observer.step_begins(optimizer, has_closure=any(map(callable, (*arguments[1:], *options.values()))))
+    def before_step(
+        optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        if (
+            not is_dynamo_compiling() and observer.wants_step_begins
+        ):  # a compiled step inlines its hooks
+            observer.step_begins(
+                optimizer, has_closure=any(map(callable, (*arguments[1:], *options.values())))
+            )
 
     def after_step(optimizer: Optimizer, arguments: Any, options: Any) -> None:
         if not is_dynamo_compiling():
@@ -63,7 +73,9 @@ def observe(observer: Observer, undo: ExitStack) -> None:
 def observe_closures(evaluated: Callable[[Optimizer], None], undo: ExitStack) -> None:
     """`evaluated` is called each time that the closure of a step has run, before the step uses the gradients."""
 
-    def before_step(optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def before_step(
+        optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
         if is_dynamo_compiling():
             return None
 
@@ -92,7 +104,9 @@ def _idle(*given: object) -> None:
 
 def _remove(hook: RemovableHandle) -> None:
     """Inside a step PyTorch may be going through its hooks, and raises if one goes. It is then only made idle."""
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    frames = (
+        frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
+    )
     is_in_step = any(frame.f_globals.get("__name__") == Optimizer.__module__ for frame in frames)
     hooks = hook.hooks_dict_ref()
     if is_in_step and hooks:

@@ -70,7 +70,9 @@ class CreationHook(Origins):
                 if self.unseen:
                     self.unseen -= 1
                 else:
-                    node.metadata["gradsan"] = note(2)  # looking at a frame costs, so this one is skipped
+                    node.metadata["gradsan"] = note(
+                        2
+                    )  # looking at a frame costs, so this one is skipped
                 if may_be_deep[0]:
                     edges(node)
 
@@ -101,7 +103,9 @@ class AnomalyMode(Origins):
         """For each backward pass under way, whether it has the mode off."""
         self.installed = False
         self._between_passes = [True, False]
-        self.resuming = itertools.starmap(torch._C.set_anomaly_enabled, itertools.repeat(self._between_passes))
+        self.resuming = itertools.starmap(
+            torch._C.set_anomaly_enabled, itertools.repeat(self._between_passes)
+        )
 
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         original = fx_traceback.format_stack
@@ -110,12 +114,18 @@ class AnomalyMode(Origins):
             if fx_traceback.should_preserve_node_meta:
                 return original()
             own = (functions.__file__, f", in {functions.RELAY}\n")
-            lines = [line for line in traceback.format_stack()[:-1] if not any(part in line for part in own)]
+            lines = [
+                line
+                for line in traceback.format_stack()[:-1]
+                if not any(part in line for part in own)
+            ]
             carrying = getattr(note(), "carrying", list)
             return carrying(lines)
 
         def set_users_mode(enabled: bool, check_nan: bool = True) -> None:
-            torch._C.set_anomaly_enabled(enabled, check_nan)  # for PyTorch's own checks of the arguments
+            torch._C.set_anomaly_enabled(
+                enabled, check_nan
+            )  # for PyTorch's own checks of the arguments
             self.users_mode = (enabled, check_nan)
             if self.installed:
                 fx_traceback.format_stack = with_users_traceback if enabled else note
@@ -137,7 +147,11 @@ class AnomalyMode(Origins):
         }
         for owner in (torch, torch.autograd):
             for name, stand_in in stand_ins.items():
-                stand_in.__module__, stand_in.__name__, stand_in.__qualname__ = "torch", name, name  # for pickle
+                stand_in.__module__, stand_in.__name__, stand_in.__qualname__ = (
+                    "torch",
+                    name,
+                    name,
+                )  # for pickle
                 if hasattr(owner, name):
                     replace(undo, owner, name, stand_in)
         set_users_mode(*self.users_mode)
@@ -145,7 +159,11 @@ class AnomalyMode(Origins):
     def backward_begins(self, *, threaded: bool) -> None:
         # Left on, the mode adds a warning to errors and ties new nodes to their parents. But it is one
         # switch for all threads, so it stays on where another thread may be in its forward pass.
-        if threaded and not self.users_mode[0] and not any(map(_is_our_filter, warnings.filters[:2])):
+        if (
+            threaded
+            and not self.users_mode[0]
+            and not any(map(_is_our_filter, warnings.filters[:2]))
+        ):
             warnings.filterwarnings("ignore", _EMPTY_TRACEBACK)
         self.passes.append(not threaded)
         if self.installed and not self.users_mode[0]:
@@ -182,10 +200,16 @@ def choose() -> Origins:
 
     GRADSAN_ORIGINS=hook lets the tests reach it on a torch that has both.
     """
-    has_formatter = hasattr(fx_traceback, "format_stack") and hasattr(torch._C, "set_anomaly_enabled")
+    has_formatter = hasattr(fx_traceback, "format_stack") and hasattr(
+        torch._C, "set_anomaly_enabled"
+    )
     if not hasattr(torch.autograd.graph, "node_creation_hook"):
         return AnomalyMode() if has_formatter else Origins()
-    if os.environ.get("GRADSAN_ORIGINS") != "hook" and has_formatter and _anomaly_mode_calls_formatter():
+    if (
+        os.environ.get("GRADSAN_ORIGINS") != "hook"
+        and has_formatter
+        and _anomaly_mode_calls_formatter()
+    ):
         return AnomalyMode()
     return CreationHook()
 
@@ -196,7 +220,11 @@ def _anomaly_mode_calls_formatter() -> bool:
     stack: list[str] = []
     with ExitStack() as undo, unobserved(), torch.inference_mode(False), torch.enable_grad():
         replace(undo, fx_traceback, "format_stack", lambda: stack)
-        undo.callback(torch._C.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+        undo.callback(
+            torch._C.set_anomaly_enabled,
+            torch.is_anomaly_enabled(),
+            torch.is_anomaly_check_nan_enabled(),
+        )
         torch._C.set_anomaly_enabled(True, False)
         node: LiveNode = torch.zeros((), device="cpu", requires_grad=True).neg().grad_fn
         return node.metadata.get(_ANOMALY_KEY) is stack

@@ -24,4 +24,6 @@ def hide_from_warnings(wrapper: Callable[..., Any]) -> None:
     Python counts every frame but those of the import system, which it knows by two words in the name of their file.
     Call this before compiler.hide(), which marks the code that is replaced here.
     """
-    wrapper.__code__ = wrapper.__code__.replace(co_filename="<gradsan, skipped like importlib._bootstrap>")
+    wrapper.__code__ = wrapper.__code__.replace(
+        co_filename="<gradsan, skipped like importlib._bootstrap>"
+    )

@@ -12,7 +12,14 @@ from torch.nn import functional
 from gradsan._torch import nodes
 from gradsan._torch.patches import replace
 
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUTS = (
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "alpha_dropout",
+    "feature_alpha_dropout",
+)
 _RATE_OF_ATTENTION = 4
 """The position of dropout_p among the arguments of scaled_dot_product_attention."""
 
@@ -27,7 +34,10 @@ def generator_states(values: Iterable[object] = ()) -> dict[torch.device, torch.
 
     A GPU's state is kept on the host, so reading it waits for nothing.
     """
-    devices = {torch.device("cpu"), *(value.device for value in values if isinstance(value, torch.Tensor))}
+    devices = {
+        torch.device("cpu"),
+        *(value.device for value in values if isinstance(value, torch.Tensor)),
+    }
     if torch.cuda.is_initialized():
         devices.update(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     return {device: _state_of(device) for device in devices if _has_generator(device)}
@@ -52,7 +62,11 @@ def _has_generator(device: torch.device) -> bool:
 
 
 def _state_of(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return (
+        torch.get_rng_state()
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_rng_state(device)
+    )
 
 
 def switch_dropout_off(undo: ExitStack) -> None:
@@ -65,7 +79,12 @@ def switch_dropout_off(undo: ExitStack) -> None:
     @functools.wraps(attend)
     def attend_to_all(*arguments: Any, **options: Any) -> torch.Tensor:
         if len(arguments) > _RATE_OF_ATTENTION:
-            return attend(*arguments[:_RATE_OF_ATTENTION], 0.0, *arguments[_RATE_OF_ATTENTION + 1 :], **options)
+            return attend(
+                *arguments[:_RATE_OF_ATTENTION],
+                0.0,
+                *arguments[_RATE_OF_ATTENTION + 1 :],
+                **options,
+            )
         return attend(*arguments, **{**options, "dropout_p": 0.0})
 
     @functools.wraps(initialise)
@@ -79,7 +98,9 @@ def switch_dropout_off(undo: ExitStack) -> None:
 
 def _keeping_all(dropout: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(dropout)
-    def keep_all(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    def keep_all(
+        input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
         return input
 
     return keep_all

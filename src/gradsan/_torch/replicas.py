@@ -29,7 +29,9 @@ def observe(wrapped: Callable[[torch.nn.Module, FrameType], None], undo: ExitSta
     replace(undo, DistributedDataParallel, "__init__", initialise)
 
 
-def observe_collective(collective: str, sent: Callable[[torch.Tensor], None], undo: ExitStack) -> None:
+def observe_collective(
+    collective: str, sent: Callable[[torch.Tensor], None], undo: ExitStack
+) -> None:
     """`sent` gets each tensor that the program itself gives to it. DDP's own sums do not go through Python."""
     original: Callable[..., Any] = getattr(torch.distributed.ProcessGroup, collective)
 
@@ -55,7 +57,11 @@ def sizes_of(wrapper: Any) -> frozenset[int]:
 def describe(wrapper: Any) -> tuple[dict[int, str], int, int]:
     """The names of the parameters that it averages, by id and in its own order; its rank; the number of ranks."""
     named = torch.nn.Module.named_parameters(wrapper.module)
-    names = {id(one): name for name, one in named if one.requires_grad and name not in wrapper.parameters_to_ignore}
+    names = {
+        id(one): name
+        for name, one in named
+        if one.requires_grad and name not in wrapper.parameters_to_ignore
+    }
     return names, wrapper.process_group.rank(), wrapper.process_group.size()
 
 

@@ -16,7 +16,9 @@ from gradsan.model.graph import Save, State
 
 FREED_MESSAGE = "backward through the graph a second time"
 MODIFIED_MESSAGE = old_saves.MODIFIED_MESSAGE
-CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data") and hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data") and hasattr(
+    torch._C._autograd.SavedTensor, "unpack_hook"
+)
 """Whether a save can be looked at without unpacking it."""
 _RAW = "_raw_saved_"
 _OPAQUE = ("CopySlices", "CppFunction")
@@ -85,12 +87,21 @@ def read(node: LiveNode, *, probe: bool = True) -> Iterator[tuple[Save, torch.Te
         hooked = any(handle.unpack_hook is not None for handle in handles)
         for handle in handles:
             if handle.unpack_hook is not None:
-                yield Save(slot, State.FREED if isinstance(handle.unpack_hook, Released) else State.PACKED), None
+                yield (
+                    Save(
+                        slot,
+                        State.FREED if isinstance(handle.unpack_hook, Released) else State.PACKED,
+                    ),
+                    None,
+                )
                 continue
             complaint = "" if hooked or not probe else _complaint(node, slot, handle)
             tensor = handle.data
             if tensor is not None:
-                changed = MODIFIED_MESSAGE in complaint and f"is at version {nodes.version(tensor)};" in complaint
+                changed = (
+                    MODIFIED_MESSAGE in complaint
+                    and f"is at version {nodes.version(tensor)};" in complaint
+                )
                 yield _describe(slot, tensor, State.MODIFIED if changed else State.LIVE), tensor
             elif FREED_MESSAGE in complaint:
                 yield Save(slot, State.FREED), None
@@ -115,8 +126,12 @@ def behind_hooks(node: LiveNode) -> tuple[list[Save], list[Save]]:
         with suppress(RuntimeError):  # freed
             for handle in _handles(node, slot):
                 if handle.unpack_hook is not None and handle.data is not None:
-                    packed += [_describe(slot, tensor, State.PACKED) for tensor in _tensors_in(handle.data)]
-                    kept = [] if inputs else _tensors_in(checkpoints.inputs_behind(handle.unpack_hook))
+                    packed += [
+                        _describe(slot, tensor, State.PACKED) for tensor in _tensors_in(handle.data)
+                    ]
+                    kept = (
+                        [] if inputs else _tensors_in(checkpoints.inputs_behind(handle.unpack_hook))
+                    )
                     inputs += [_describe("input", tensor, State.PACKED) for tensor in kept]
     return packed, inputs
 
@@ -157,7 +172,9 @@ def reads_saves(node: LiveNode) -> bool | None:
     if not isinstance(node, CustomNode) or is_compiled(node):
         return True
     function = node._forward_cls  # type: ignore[attr-defined]
-    return _asks_for_saves(function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp)
+    return _asks_for_saves(
+        function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    )
 
 
 @lru_cache(maxsize=256)
@@ -165,15 +182,24 @@ def _asks_for_saves(backward: Any) -> bool | None:
     code = getattr(inspect.unwrap(backward), "__code__", None)
     if code is None or not code.co_argcount:
         return None
-    context, branched, handed_on = code.co_varnames[0], False, code.co_varnames[0] in code.co_cellvars
+    context, branched, handed_on = (
+        code.co_varnames[0],
+        False,
+        code.co_varnames[0] in code.co_cellvars,
+    )
     instructions = list(dis.get_instructions(code))
     for instruction, following in pairwise(instructions):
         if instruction.argval in ("saved_tensors", "saved_variables"):
             return None if branched else True
         branched |= "JUMP" in instruction.opname or instruction.opname == "FOR_ITER"
-        loaded = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        loaded = (
+            instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        )
         if "LOAD_FAST" in instruction.opname and context in loaded:
-            handed_on |= loaded[-1] != context or following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
+            handed_on |= loaded[-1] != context or following.opname not in (
+                "LOAD_ATTR",
+                "LOAD_METHOD",
+            )
     return None if handed_on else False
 
 
@@ -190,7 +216,10 @@ def donates_buffers(node: LiveNode) -> bool:
 
 def forward_mentions(node: LiveNode, name: str) -> bool:
     methods = (node._forward_cls.forward, node._forward_cls.setup_context)
-    return any(name in getattr(getattr(inspect.unwrap(m), "__code__", None), "co_names", ()) for m in methods)
+    return any(
+        name in getattr(getattr(inspect.unwrap(m), "__code__", None), "co_names", ())
+        for m in methods
+    )
 
 
 def release(node: LiveNode, marker: Released) -> None:

@@ -26,7 +26,9 @@ def scale_of(scaler: GradScaler) -> torch.Tensor:
 def has_unscaled(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     """A fused optimizer is handed the scale, and divides by it within its step."""
     state = scaler._per_optimizer_states.get(id(optimizer))
-    return hasattr(optimizer, "grad_scale") or (state is not None and state["stage"] is not OptState.READY)
+    return hasattr(optimizer, "grad_scale") or (
+        state is not None and state["stage"] is not OptState.READY
+    )
 
 
 def has_collapsed(scaler: GradScaler) -> torch.Tensor | bool:

@@ -7,24 +7,38 @@ from typing import Any, NamedTuple
 
 import torch
 
-WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+WRAPPER_ATTRIBUTES = (
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+)
 """The names under which DDP, torch.compile, FSDP, a checkpoint wrapper and Fabric keep the module that they wrap."""
 _OLD_UTILITIES = "torch.distributed._tensor._utils"
 """Before torch 2.5."""
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
-    return any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)  # importing it takes seconds
+    return any(
+        kind.__name__ == "DTensor" for kind in type(tensor).__mro__
+    )  # importing it takes seconds
 
 
 def own_share(tensor: Any) -> torch.Tensor:
     """For a DTensor: a plain tensor of its whole shape. Added up over the ranks, these give its values."""
     local: torch.Tensor = tensor._local_tensor.detach()
-    locate = sys.modules.get("torch.distributed.tensor._utils") or importlib.import_module(_OLD_UTILITIES)
-    shape, offset = locate.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    locate = sys.modules.get("torch.distributed.tensor._utils") or importlib.import_module(
+        _OLD_UTILITIES
+    )
+    shape, offset = locate.compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
     whole = local.new_zeros(tuple(tensor.shape))
     if local.numel():
-        region = tuple(slice(start, start + length) for start, length in zip(offset, shape, strict=True))
+        region = tuple(
+            slice(start, start + length) for start, length in zip(offset, shape, strict=True)
+        )
         whole[region] = local
     for dimension, placement in enumerate(tensor.placements):
         is_average = placement.is_partial() and placement.reduce_op == "avg"
@@ -52,7 +66,9 @@ class FlatPart(NamedTuple):
     def own_share(self, values: torch.Tensor) -> torch.Tensor:
         """`values` is the holder or its gradient."""
         whole = values.new_zeros(self.shape)
-        whole.view(-1)[self.within_weight] = values.detach().reshape(-1)[self.within_holder] / self.copies
+        whole.view(-1)[self.within_weight] = (
+            values.detach().reshape(-1)[self.within_holder] / self.copies
+        )
         return whole
 
 
@@ -71,4 +87,6 @@ def flat_parts(module: torch.nn.Module) -> Iterator[FlatPart]:
         holder = flat._params[i] if handle._use_orig_params else flat
         within_holder, within_weight = slice(start, start + length), slice(first, first + length)
         shape = tuple(flat._shapes[i])
-        yield FlatPart(info.module, info.param_name, shape, holder, within_holder, within_weight, copies)
+        yield FlatPart(
+            info.module, info.param_name, shape, holder, within_holder, within_weight, copies
+        )

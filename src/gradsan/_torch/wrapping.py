@@ -31,7 +31,9 @@ def observe(undo: ExitStack, owners: list[Any], name: str, before: Before) -> No
         try:
             result = original(*given, **options)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            error.__traceback__ = (
+                error.__traceback__ and error.__traceback__.tb_next
+            )  # without this frame
             raise
         if afterwards:
             afterwards(result)

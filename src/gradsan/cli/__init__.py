@@ -28,7 +28,9 @@ def _help() -> str:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    if arguments is None:  # the process is gradsan's own, and most of what it makes lives as long as it does
+    if (
+        arguments is None
+    ):  # the process is gradsan's own, and most of what it makes lives as long as it does
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)  # or Python searches all of that for cycles on its way out
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -37,7 +39,11 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"gradsan {gradsan.__version__}" if command == "--version" else _help())
             return 0
         if command not in COMMANDS:
-            hint = f"did you mean: gradsan run {command}" if command.endswith(".py") else f"try {', '.join(COMMANDS)}"
+            hint = (
+                f"did you mean: gradsan run {command}"
+                if command.endswith(".py")
+                else f"try {', '.join(COMMANDS)}"
+            )
             raise UsageError(f"unknown command {command!r}; {hint}")
         status: int = importlib.import_module(f"gradsan.cli.{command}").main(rest)
         sys.stdout.flush()
@@ -46,7 +52,10 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"gradsan: {error}", file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:
-        print(f"gradsan: this needs a package that is not installed: pip install {error.name}", file=sys.stderr)
+        print(
+            f"gradsan: this needs a package that is not installed: pip install {error.name}",
+            file=sys.stderr,
+        )
         return 2
     except BrokenPipeError:  # as in `gradsan ops | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -42,7 +42,10 @@ def main(arguments: list[str]) -> int:
     orders = _orders(options, [side for side in given if isinstance(side, Baseline)])
     with ExitStack() as cleanup:
         if options.against:
-            given.insert(0, cleanup.enter_context(revisions.checked_out(options.against, _only_command(given))))
+            given.insert(
+                0,
+                cleanup.enter_context(revisions.checked_out(options.against, _only_command(given))),
+            )
         sides = _runnable(given, options)
         if not options.save:
             return _show(procedure.compare(sides[0], sides[1], orders, say), wanted)
@@ -57,10 +60,18 @@ def main(arguments: list[str]) -> int:
 
 def _parser() -> Parser:
     parser = Parser("compare", __doc__, _USAGE)
-    parser.add_argument("sides", nargs="*", metavar="SIDE", help='such as "python train.py --batch 8", or base.json')
-    parser.add_argument("--against", metavar="REVISION", help="compare the command on this git revision with it now")
-    parser.add_argument("--save", metavar="FILE.json", help="run one command, and keep it as a baseline")
-    parser.add_argument("--updates", type=positive, metavar="N", help="how many optimizer updates (default 20)")
+    parser.add_argument(
+        "sides", nargs="*", metavar="SIDE", help='such as "python train.py --batch 8", or base.json'
+    )
+    parser.add_argument(
+        "--against", metavar="REVISION", help="compare the command on this git revision with it now"
+    )
+    parser.add_argument(
+        "--save", metavar="FILE.json", help="run one command, and keep it as a baseline"
+    )
+    parser.add_argument(
+        "--updates", type=positive, metavar="N", help="how many optimizer updates (default 20)"
+    )
     parser.add_argument("--no-dropout", action="store_true", help="switch dropout off in both runs")
     parser.add_argument("--json", metavar="FILE", help="write the comparison as JSON")
     parser.add_argument("--html", metavar="FILE", help="write it as one offline page, with plots")
@@ -71,7 +82,9 @@ def _parser() -> Parser:
 
 def _check_number_of_sides(options: argparse.Namespace) -> None:
     if options.save and options.against:
-        raise UsageError("--save and --against do not go together: check that revision out, and save it there")
+        raise UsageError(
+            "--save and --against do not go together: check that revision out, and save it there"
+        )
     if options.save and not options.save.lower().endswith(".json"):
         raise UsageError(f"a baseline is known by its ending, so call it {options.save}.json")
     if options.save and (options.json or options.html):
@@ -80,12 +93,18 @@ def _check_number_of_sides(options: argparse.Namespace) -> None:
         return
     wanted = "one command" if options.save or options.against else "two sides"
     example = 'gradsan compare "python old.py" "python new.py"'
-    raise UsageError(f"expected {wanted}, not {len(options.sides)}. Put each command in quotes, as in: {example}")
+    raise UsageError(
+        f"expected {wanted}, not {len(options.sides)}. Put each command in quotes, as in: {example}"
+    )
 
 
 def _read_side(text: str) -> CommandLine | Baseline:
     is_one_word = len(text.split()) == 1 or os.path.isfile(text)
-    return baselines.load(text) if is_one_word and text.lower().endswith(".json") else command_lines.parse(text)
+    return (
+        baselines.load(text)
+        if is_one_word and text.lower().endswith(".json")
+        else command_lines.parse(text)
+    )
 
 
 def _only_command(given: list[CommandLine | Baseline]) -> CommandLine:
@@ -108,7 +127,9 @@ def _orders(options: argparse.Namespace, saved: list[Baseline]) -> Orders:
     if options.no_dropout:
         settings.add(True)
     if len(settings) > 1:
-        raise UsageError("a baseline was saved with dropout at work: save it again with --no-dropout")
+        raise UsageError(
+            "a baseline was saved with dropout at work: save it again with --no-dropout"
+        )
     lengths = [len(baseline.recording.updates) for baseline in saved]
     updates = min([options.updates, *lengths] if options.updates else lengths or [_DEFAULT_UPDATES])
     if options.updates and updates < options.updates:
@@ -116,13 +137,17 @@ def _orders(options: argparse.Namespace, saved: list[Baseline]) -> Orders:
     return Orders(updates, without_dropout=True in settings)
 
 
-def _runnable(given: list[CommandLine | Baseline], options: argparse.Namespace) -> list[Program | Baseline]:
+def _runnable(
+    given: list[CommandLine | Baseline], options: argparse.Namespace
+) -> list[Program | Baseline]:
     if options.save:
         _only_command(given)
     saved: list[Program | Baseline] = [side for side in given if isinstance(side, Baseline)]
     if len(saved) == len(given):
         return saved
-    shared = Trials(trials.agreed_containment(options), options.timeout, _show_progress, trials.tell_refusal)
+    shared = Trials(
+        trials.agreed_containment(options), options.timeout, _show_progress, trials.tell_refusal
+    )
     return [side if isinstance(side, Baseline) else Command(side, shared) for side in given]
 
 
@@ -133,7 +158,12 @@ def _show_progress(updates: int, wanted: int) -> None:
 def _show(comparison: Comparison, wanted: list[tuple[str, Callable[[Report], str]]]) -> int:
     terminal.status("")
     terminal.show([[], *comparison_text.lines_of(comparison)])
-    report = Report([], versions={"gradsan": gradsan.__version__}, exit_status=comparison.status, comparison=comparison)
+    report = Report(
+        [],
+        versions={"gradsan": gradsan.__version__},
+        exit_status=comparison.status,
+        comparison=comparison,
+    )
     for path, render in wanted:
         try:
             storage.write_whole(path, render(report))

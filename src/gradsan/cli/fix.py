@@ -17,7 +17,17 @@ from gradsan.trials.baseline import Baseline
 from gradsan.trials.runner import Runner
 
 PREFERABLE = (
-    *("detach", "reset", "recompute", "sum", "retain", "create-graph", "reorder", "reconnect", "register"),
+    *(
+        "detach",
+        "reset",
+        "recompute",
+        "sum",
+        "retain",
+        "create-graph",
+        "reorder",
+        "reconnect",
+        "register",
+    ),
     *("make-leaf", "retain-grad", "release"),
 )
 
@@ -25,8 +35,16 @@ PREFERABLE = (
 def main(arguments: list[str]) -> int:
     parser = ProgramParser("fix", __doc__)
     parser.add_argument("--write", action="store_true", help="apply the diff")
-    parser.add_argument("--prefer", action="append", default=[], choices=PREFERABLE, help="try this kind of fix first")
-    parser.add_argument("--steps", type=positive, default=5000, metavar="N", help="how long to look (default 5000)")
+    parser.add_argument(
+        "--prefer",
+        action="append",
+        default=[],
+        choices=PREFERABLE,
+        help="try this kind of fix first",
+    )
+    parser.add_argument(
+        "--steps", type=positive, default=5000, metavar="N", help="how long to look (default 5000)"
+    )
     trials.add_options(parser)
     options, command, config = parser.parse_program(arguments)
     runner = trials.runner_for(options, command, config)
@@ -36,7 +54,12 @@ def main(arguments: list[str]) -> int:
         return _nothing_found(first, runner)
     search = Search(runner, partial(Baseline, runner, say=say), options.prefer, say)
     state = search.mend_all(State(Workspace(), first))
-    rivals = [(mend, other) for mend in state.mended for finding, other in search.rivals if finding is mend.finding]
+    rivals = [
+        (mend, other)
+        for mend in state.mended
+        for finding, other in search.rivals
+        if finding is mend.finding
+    ]
     if state.mended:
         _show(state, rivals)
         if options.write:
@@ -51,7 +74,11 @@ def main(arguments: list[str]) -> int:
     for finding in left:
         terminal.show([[], *text.finding_lines(finding), []])
     if left:
-        advice = "; the advice above says what to change" if all(finding.fixes for finding in left) else ""
+        advice = (
+            "; the advice above says what to change"
+            if all(finding.fixes for finding in left)
+            else ""
+        )
         say(f"no safe edit is known for {count(len(left), 'finding')}{advice}")
     return int(bool(left))
 
@@ -61,7 +88,13 @@ def _nothing_found(run: Run, runner: Runner) -> int:
     if run.report.notices or not run.report.processes:  # it was not watched, or not to its end
         terminal.show(text.report_lines(run.report))
         return 1
-    limit = "; --timeout looks longer" if run.timed_out else "; --steps looks longer" if run.stopped else ""
+    limit = (
+        "; --timeout looks longer"
+        if run.timed_out
+        else "; --steps looks longer"
+        if run.stopped
+        else ""
+    )
     say(f"nothing to fix in {count(run.step - run.stopped, 'step')}{limit}")
     return 0
 
@@ -73,13 +106,18 @@ def _show(state: State, rivals: list[tuple[Mend, State]]) -> None:
         say(f"the paths in this diff start at {state.workspace.root}")
     for _, other in rivals:
         kind = other.mended[0].fix.kind
-        say(f"the run cannot tell whether you mean that or this, which also works (--prefer {kind}):")
+        say(
+            f"the run cannot tell whether you mean that or this, which also works (--prefer {kind}):"
+        )
         terminal.show_diff(_heading(other), other.workspace.diff(), sys.stderr)
 
 
 def _heading(state: State) -> str:
     rows = []
     for mend in state.mended:
-        rows += [f"{mend.finding.kind}: {mend.finding.message}", f"{mend.fix.summary} {mend.fix.effect}"]
+        rows += [
+            f"{mend.finding.kind}: {mend.finding.message}",
+            f"{mend.fix.summary} {mend.fix.effect}",
+        ]
         rows += [f"  {line}" for line in mend.compared]
     return "".join(f"# {row}\n" for row in dict.fromkeys(rows))

@@ -10,8 +10,12 @@ from gradsan.model.errors import UsageError
 
 def main(arguments: list[str]) -> int:
     parser = Parser("ops", __doc__)
-    parser.add_argument("name", metavar="NAME", nargs="?", help="such as mul, reshape, F.linear or nn.ReLU")
-    parser.add_argument("--saves-nothing", action="store_true", help="list only the ops that save nothing")
+    parser.add_argument(
+        "name", metavar="NAME", nargs="?", help="such as mul, reshape, F.linear or nn.ReLU"
+    )
+    parser.add_argument(
+        "--saves-nothing", action="store_true", help="list only the ops that save nothing"
+    )
     options = parser.parse_args(arguments)
     require_torch()
     from gradsan.engine import ops
@@ -26,7 +30,10 @@ def main(arguments: list[str]) -> int:
     plain = re.sub(r"backward\d*$|[_()]", "", options.name.rpartition(".")[2].lower())
     name = spellings.get(plain) or spellings.get(re.sub(r"(loss|[123]d)$", "", plain))
     if name is None:
-        close = [spellings[match] for match in difflib.get_close_matches(plain, spellings, n=5, cutoff=0.6)]
+        close = [
+            spellings[match]
+            for match in difflib.get_close_matches(plain, spellings, n=5, cutoff=0.6)
+        ]
         raise UsageError(
             f"no op named {options.name!r}; "
             + (f"did you mean {', '.join(close)}?" if close else "`gradsan ops` lists them")

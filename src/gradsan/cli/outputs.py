@@ -12,14 +12,24 @@ from gradsan.model.finding import Report
 from gradsan.report import storage
 
 _SEPARATORS = re.compile(r"""[\s=,:;@<'"\[\]]+""")
-_WRITERS = {"json": ("storage", "to_json"), "html": ("page", "report_page"), "sarif": ("sarif", "to_sarif")}
+_WRITERS = {
+    "json": ("storage", "to_json"),
+    "html": ("page", "report_page"),
+    "sarif": ("sarif", "to_sarif"),
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", help="write the report as JSON")
-    parser.add_argument("--html", metavar="FILE", help="write it as one offline page, with pictures")
-    parser.add_argument("--sarif", metavar="FILE", help="write it as SARIF, for an editor or a pull request")
-    parser.add_argument("--format", choices=("full", "concise"), default="full", help="concise: one line a finding")
+    parser.add_argument(
+        "--html", metavar="FILE", help="write it as one offline page, with pictures"
+    )
+    parser.add_argument(
+        "--sarif", metavar="FILE", help="write it as SARIF, for an editor or a pull request"
+    )
+    parser.add_argument(
+        "--format", choices=("full", "concise"), default="full", help="concise: one line a finding"
+    )
 
 
 def files_named_in(arguments: Iterable[str]) -> set[str]:
@@ -32,7 +42,9 @@ def files_named_in(arguments: Iterable[str]) -> set[str]:
     return set(map(os.path.expanduser, names - {""}))
 
 
-def chosen(options: argparse.Namespace, protected: Collection[str]) -> list[tuple[str, Callable[[Report], str]]]:
+def chosen(
+    options: argparse.Namespace, protected: Collection[str]
+) -> list[tuple[str, Callable[[Report], str]]]:
     """Each file with what makes its text. A bad path or a missing package shows now, and not after a long run."""
     found = []
     taken: dict[str, str] = {}
@@ -42,7 +54,9 @@ def chosen(options: argparse.Namespace, protected: Collection[str]) -> list[tupl
         storage.check_writable(path, protected)
         for other, other_path in taken.items():
             if storage.is_same_file(path, other_path):
-                raise UsageError(f"--{other} and --{option} both name {path}, so one report would replace the other")
+                raise UsageError(
+                    f"--{other} and --{option} both name {path}, so one report would replace the other"
+                )
         taken[option] = path
         render = getattr(importlib.import_module(f"gradsan.report.{module}"), function)
         if option == "sarif":

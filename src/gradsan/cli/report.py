@@ -17,7 +17,9 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     reports = [storage.load_report(path) for path in options.files]
     if len(reports) > 1 and any(one.comparison for one in reports):
-        raise UsageError("a report of `gradsan compare` cannot be merged with another: give it alone")
+        raise UsageError(
+            "a report of `gradsan compare` cannot be merged with another: give it alone"
+        )
     report = merge_reports(reports)
     report.findings += diverged_replicas.compared(report.rank_logs, report.findings)
     for path, render in outputs.chosen(options, protected=options.files):
@@ -28,5 +30,8 @@ def main(arguments: list[str]) -> int:
     if report.comparison:
         terminal.show(comparison.lines_of(report.comparison))
         return 0
-    terminal.show(tables.of_report(report) + text.report_lines(report, concise=options.format == "concise"), sys.stderr)
+    terminal.show(
+        tables.of_report(report) + text.report_lines(report, concise=options.format == "concise"),
+        sys.stderr,
+    )
     return 0

@@ -8,11 +8,17 @@ STRICT_STATUS = 23
 
 def main(arguments: list[str]) -> int:
     parser = running.parser_for("run", __doc__)
-    parser.add_argument("--strict", action="store_true", help=f"exit with {STRICT_STATUS} instead of 0 on a finding")
     parser.add_argument(
-        "--nan", action="store_true", help="find the op that makes the first NaN (slow; waits for a GPU)"
+        "--strict", action="store_true", help=f"exit with {STRICT_STATUS} instead of 0 on a finding"
     )
-    parser.add_argument("--verify", action="store_true", help="check custom Functions (runs them again, eagerly)")
+    parser.add_argument(
+        "--nan",
+        action="store_true",
+        help="find the op that makes the first NaN (slow; waits for a GPU)",
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="check custom Functions (runs them again, eagerly)"
+    )
     options, command, config = parser.parse_program(arguments)
     config.nan |= options.nan
     config.verify |= options.verify

@@ -26,7 +26,9 @@ def run(options: argparse.Namespace, command: list[str], config: Config, **extra
             with suppress(OSError):
                 storage.write_whole(options.json, storage.to_json(report))
 
-    report = supervisor.run(command, config, save_so_far, concise=options.format == "concise", **extra)
+    report = supervisor.run(
+        command, config, save_so_far, concise=options.format == "concise", **extra
+    )
     for path, render in wanted:
         try:
             storage.write_whole(path, render(report))
@@ -37,10 +39,18 @@ def run(options: argparse.Namespace, command: list[str], config: Config, **extra
 
 def view(name: str, description: str | None, arguments: list[str]) -> int:
     parser = parser_for(name, description)
-    parser.add_argument("--steps", type=positive, metavar="N", help="stop the program after this many updates")
+    parser.add_argument(
+        "--steps", type=positive, metavar="N", help="stop the program after this many updates"
+    )
     options, command, config = parser.parse_program(arguments)
     config.trace |= name == "memory"  # any step may be the peak
     report = run(options, command, config, view=name, most_steps=options.steps)
     if report.processes and not (report.memory if name == "memory" else report.gradients):
-        terminal.show([text.notice_line("there is nothing to show, since no backward call was seen to succeed")])
+        terminal.show(
+            [
+                text.notice_line(
+                    "there is nothing to show, since no backward call was seen to succeed"
+                )
+            ]
+        )
     return signals.exit_like(report.exit_status or 0)

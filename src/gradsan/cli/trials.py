@@ -25,22 +25,32 @@ def say(sentence: str) -> None:
 
 
 def add_options(parser: argparse.ArgumentParser, timeout: str = "for each run") -> None:
-    parser.add_argument("--timeout", type=positive, default=300, metavar="SECONDS", help=f"{timeout} (default 300)")
     parser.add_argument(
-        "--allow-network", action="store_true", help="let trials reach servers; each repeats what the program sends"
+        "--timeout", type=positive, default=300, metavar="SECONDS", help=f"{timeout} (default 300)"
     )
     parser.add_argument(
-        "--uncontained", action="store_true", help="run even if this system cannot keep trials from files and servers"
+        "--allow-network",
+        action="store_true",
+        help="let trials reach servers; each repeats what the program sends",
+    )
+    parser.add_argument(
+        "--uncontained",
+        action="store_true",
+        help="run even if this system cannot keep trials from files and servers",
     )
 
 
 def runner_for(options: argparse.Namespace, command: list[str], config: Config) -> Runner:
     containment = agreed_containment(options)
-    return Runner(command, config, options.steps, options.timeout, containment, _show_step, tell_refusal)
+    return Runner(
+        command, config, options.steps, options.timeout, containment, _show_step, tell_refusal
+    )
 
 
 def agreed_containment(options: argparse.Namespace) -> Containment:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a trial is ended too
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # so that a trial is ended too
     containment = probing.strongest(allows_network=options.allow_network)
     if containment.gaps and not options.uncontained:
         _ask_for_consent(containment)
@@ -67,7 +77,11 @@ def _promise(containment: Containment) -> str:
     files = "What it writes, deletes or renames lands in a scratch layer."
     if not containment.has_mounts:
         files = "What Python writes, deletes or renames lands in a scratch layer, and other writes are refused."
-    network = "It may reach servers, in every run." if containment.allows_network else "It reaches no server."
+    network = (
+        "It may reach servers, in every run."
+        if containment.allows_network
+        else "It reaches no server."
+    )
     return f"{files} {network}"
 
 
@@ -103,7 +117,13 @@ def _likely_causes(run: Run, containment: Containment) -> list[str]:
         causes.append("A trial reaches no server unless you pass --allow-network")
     if run.refused_paths:
         paths = listing(map(short_path, reversed(run.refused_paths)))
-        causes.append(f"It was kept from changing {paths}: here, only Python's usual writes are redirected")
-    if "EOFError" in run.error or (run.ended and not run.step and not run.crashed and input_file() is None):
-        causes.append("Trials get no input from a pipe or a terminal; if the program needs some, give it as `< FILE`")
+        causes.append(
+            f"It was kept from changing {paths}: here, only Python's usual writes are redirected"
+        )
+    if "EOFError" in run.error or (
+        run.ended and not run.step and not run.crashed and input_file() is None
+    ):
+        causes.append(
+            "Trials get no input from a pipe or a terminal; if the program needs some, give it as `< FILE`"
+        )
     return causes

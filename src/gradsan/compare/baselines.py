@@ -21,7 +21,9 @@ def save(path: str, baseline: Baseline) -> int:
     rounded = json.loads(json.dumps(encode(baseline.recording)), parse_float=_rounded)
     data = json.dumps(rounded, separators=(",", ":")).encode()
     if len(data) > LARGEST:
-        raise UsageError(f"the baseline would hold more than {LARGEST // 2**20} MiB: give fewer --updates")
+        raise UsageError(
+            f"the baseline would hold more than {LARGEST // 2**20} MiB: give fewer --updates"
+        )
     packed = base64.b64encode(zlib.compress(data)).decode()
     stored = {"format": FORMAT, "version": VERSION, "command": baseline.label, "recording": packed}
     text = json.dumps(stored, indent=1) + "\n"
@@ -38,15 +40,23 @@ def _rounded(number: str) -> float:
 
 def load(path: str) -> Baseline:
     stored = storage.load_json(path, LARGEST, "baseline")
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT or type(stored.get("version")) is not int:
+    if (
+        not isinstance(stored, dict)
+        or stored.get("format") != FORMAT
+        or type(stored.get("version")) is not int
+    ):
         is_report = isinstance(stored, dict) and "findings" in stored
         what = "is a report, not a baseline" if is_report else "is not a gradsan baseline"
         raise UsageError(f"{path} {what}: `gradsan compare --save` writes one")
     if stored["version"] > VERSION:
-        raise UsageError(f"{path} has version {stored['version']}, and this gradsan reads up to {VERSION}: upgrade it")
+        raise UsageError(
+            f"{path} has version {stored['version']}, and this gradsan reads up to {VERSION}: upgrade it"
+        )
     try:
         command = decode(str, stored.get("command"), "command")
-        recording = decode(Recording, _unpacked(decode(str, stored.get("recording"), "recording")), "recording")
+        recording = decode(
+            Recording, _unpacked(decode(str, stored.get("recording"), "recording")), "recording"
+        )
         _require_whole(recording)
     except (ValueError, RecursionError, zlib.error) as error:
         raise UsageError(f"{path} is damaged ({error}): save it again") from None

@@ -45,13 +45,20 @@ def parse(text: str) -> CommandLine:
     is_script = words[0].lower().endswith((".py", ".ipynb")) or words[0] == "-m"
     resolved = command.resolve(words if is_script else ["--", *words])
     if words[0] in ("python", "python3") and _lacks_torch(resolved[0], variables):
-        resolved[0] = sys.executable  # gradsan was started from an environment that is not activated
+        resolved[0] = (
+            sys.executable
+        )  # gradsan was started from an environment that is not activated
     return CommandLine(text, resolved, variables)
 
 
 def _lacks_torch(python: str, variables: dict[str, str]) -> bool:
     question = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
-    return subprocess.run([python, "-c", question], env=os.environ | variables, capture_output=True).returncode != 0
+    return (
+        subprocess.run(
+            [python, "-c", question], env=os.environ | variables, capture_output=True
+        ).returncode
+        != 0
+    )
 
 
 def _path_with_own_programs() -> str:

@@ -45,7 +45,9 @@ class _Inbox:
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
             self._offsets[path] = self._offsets.get(path, 0) + len(whole_lines + newline)
             for text in whole_lines.splitlines():
-                self._take(decode(Message, json.loads(text, object_hook=self._in_working_tree)), path)
+                self._take(
+                    decode(Message, json.loads(text, object_hook=self._in_working_tree)), path
+                )
 
     def _in_working_tree(self, record: dict[str, object]) -> dict[str, object]:
         """The copy of another revision is gone when its lines are shown."""
@@ -87,7 +89,9 @@ class Command:
         try:
             return self._record(orders, is_enough)
         except NoRecording as failure:
-            weaker = starting.without_overlay(self.trials.containment, " ".join([failure.reason, *failure.output]))
+            weaker = starting.without_overlay(
+                self.trials.containment, " ".join([failure.reason, *failure.output])
+            )
             if weaker is None:
                 raise
         self.trials.containment = weaker
@@ -121,12 +125,16 @@ class Command:
         own_path = program.environment["PYTHONPATH"].partition(os.pathsep)[0]
         program.environment |= {"PYTHONUNBUFFERED": "1", **self.line.variables}
         if "PYTHONPATH" in self.line.variables:
-            program.environment["PYTHONPATH"] = os.pathsep.join([own_path, self.line.variables["PYTHONPATH"]])
+            program.environment["PYTHONPATH"] = os.pathsep.join(
+                [own_path, self.line.variables["PYTHONPATH"]]
+            )
         program.folder = self.line.folder
         program.keeps_stdout = True
         return program
 
-    def _wait(self, box: sandbox.Sandbox, inbox: _Inbox, orders: Orders, is_enough: IsEnough) -> bool:
+    def _wait(
+        self, box: sandbox.Sandbox, inbox: _Inbox, orders: Orders, is_enough: IsEnough
+    ) -> bool:
         """Whether it got as far as is needed. Otherwise it has ended, or has made no update for too long."""
         recording, known = inbox.assembly.recording, 0
         deadline = time.monotonic() + self.trials.most_seconds
@@ -134,13 +142,18 @@ class Command:
             time.sleep(_POLL_SECONDS)
             inbox.poll()
             if len(recording.updates) > known:
-                known, deadline = len(recording.updates), time.monotonic() + self.trials.most_seconds
+                known, deadline = (
+                    len(recording.updates),
+                    time.monotonic() + self.trials.most_seconds,
+                )
                 self.trials.on_update(known, orders.updates)
                 if not inbox.faults and (known >= orders.updates or is_enough(recording)):
                     return True
         return False
 
-    def _require_good_end(self, folder: Folder, inbox: _Inbox, outcome: Outcome, orders: Orders) -> None:
+    def _require_good_end(
+        self, folder: Folder, inbox: _Inbox, outcome: Outcome, orders: Orders
+    ) -> None:
         reason = self._failure(inbox, outcome, orders)
         if reason is None:
             return
@@ -161,7 +174,11 @@ class Command:
         if outcome.status is None:
             return f"made no update for {self.trials.most_seconds:g} seconds, {after} (--timeout waits longer)"
         if outcome.status:
-            how = f"crashed with {inbox.errors[0]}" if inbox.errors else f"ended with status {outcome.status}"
+            how = (
+                f"crashed with {inbox.errors[0]}"
+                if inbox.errors
+                else f"ended with status {outcome.status}"
+            )
             return f"{how}, {after}"
         if not inbox.has_processes:
             return "never imported torch with gradsan's start-up hook; python -E, -I, -S or a new PYTHONPATH skip it"

@@ -59,7 +59,9 @@ class _Function:
         if faults:
             raise NoRecording(f"could not be recorded, for a fault of gradsan's own ({faults[0]})")
         if not any(update.weights for update in assembly.recording.updates):
-            advice = "It has to return a tensor that requires a gradient, call backward(), or train."
+            advice = (
+                "It has to return a tensor that requires a gradient, call backward(), or train."
+            )
             raise NoRecording("gave no gradient", advice=[advice])
         return assembly.recording
 
@@ -67,12 +69,18 @@ class _Function:
 def _differentiate(result: object, recorder: Recorder) -> None:
     """A function that trains, or that calls backward() itself, may return its loss only to have it logged."""
     values = list(result.values()) if isinstance(result, Mapping) else [result]
-    outputs = [one for one in tensors_in(values) if one.requires_grad and not recorder.has_differentiated(one)]
+    outputs = [
+        one
+        for one in tensors_in(values)
+        if one.requires_grad and not recorder.has_differentiated(one)
+    ]
     if not outputs:
         return
     has_called_backward = recorder.has_seen_backward
     try:
-        torch.autograd.backward(outputs, [None if one.numel() == 1 else _fixed_direction(one) for one in outputs])
+        torch.autograd.backward(
+            outputs, [None if one.numel() == 1 else _fixed_direction(one) for one in outputs]
+        )
     except RuntimeError as error:
         if not (has_called_backward and "a second time" in str(error)):
             raise
@@ -81,7 +89,9 @@ def _differentiate(result: object, recorder: Recorder) -> None:
 def _fixed_direction(result: torch.Tensor) -> torch.Tensor:
     """Not all ones: the sum of a softmax or of a normalised row has no gradient."""
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(result.shape, generator=generator, dtype=torch.float32, device="cpu").to(result)
+    return torch.randn(result.shape, generator=generator, dtype=torch.float32, device="cpu").to(
+        result
+    )
 
 
 @contextmanager
@@ -99,7 +109,11 @@ def _seeded() -> Iterator[None]:
 
 
 def assert_same_gradients(
-    first: Callable[[], object], second: Callable[[], object], *, updates: int = 20, dropout: bool = True
+    first: Callable[[], object],
+    second: Callable[[], object],
+    *,
+    updates: int = 20,
+    dropout: bool = True,
 ) -> Comparison:
     """Raises AssertionError unless both functions give the same gradients, up to rounding.
 
@@ -110,11 +124,15 @@ def assert_same_gradients(
     __tracebackhide__ = True
     for function in (first, second):
         if not callable(function):
-            raise TypeError(f"assert_same_gradients takes two functions, not a {type(function).__name__}")
+            raise TypeError(
+                f"assert_same_gradients takes two functions, not a {type(function).__name__}"
+            )
     if updates < 1:
         raise ValueError(f"updates must be at least 1, not {updates}")
     orders = Orders(updates, without_dropout=not dropout)
-    comparison = procedure.compare(_Function(first), _Function(second), orders, say=lambda sentence: None)
+    comparison = procedure.compare(
+        _Function(first), _Function(second), orders, say=lambda sentence: None
+    )
     if not comparison.same:
         raise AssertionError(str(comparison).replace("--no-dropout", "dropout=False"))
     return comparison

@@ -32,7 +32,9 @@ class _Side:
         self._eager: Recording | None = None
         self._program = None if isinstance(source, Baseline) else source
         if isinstance(source, Baseline):
-            self.recording = dataclasses.replace(source.recording, updates=source.recording.updates[: orders.updates])
+            self.recording = dataclasses.replace(
+                source.recording, updates=source.recording.updates[: orders.updates]
+            )
         else:
             self.recording = self._run(orders, f"running {name}: {source.label}")
 
@@ -40,7 +42,9 @@ class _Side:
     def can_run(self) -> bool:
         return self._program is not None
 
-    def _run(self, orders: Orders, announcement: str, is_enough: IsEnough = lambda recording: False) -> Recording:
+    def _run(
+        self, orders: Orders, announcement: str, is_enough: IsEnough = lambda recording: False
+    ) -> Recording:
         assert self._program is not None
         self._say(announcement)
         try:
@@ -55,7 +59,9 @@ class _Side:
             return
         is_compiled = any(update.trace is None for update in wanted)
         # An update by hand shows only afterwards, so the tracing begins one earlier.
-        orders = dataclasses.replace(self._orders, updates=last, trace_from=max(first - 1, 1), is_eager=is_compiled)
+        orders = dataclasses.replace(
+            self._orders, updates=last, trace_from=max(first - 1, 1), is_eager=is_compiled
+        )
         how = "without torch.compile" if is_compiled else f"up to update {last}"
         traced = self._run(orders, f"running {self.name} again, {how}, to follow its ops")
         for own, again in zip(wanted, traced.updates[first - 1 :], strict=False):
@@ -74,11 +80,15 @@ class _Side:
             for update in self.recording.updates[last.number - 1 :]:
                 update.changes_when_compiled = True
 
-    def measure_noise(self, first: int, precision: float, is_decided: Callable[[int], bool]) -> None:
+    def measure_noise(
+        self, first: int, precision: float, is_decided: Callable[[int], bool]
+    ) -> None:
         """`is_decided` gets the number of each update whose noise has become known."""
         own = self.recording
         is_by_hand = not own.updates[0].groups
-        orders = dataclasses.replace(self._orders, updates=len(own.updates), trace_from=len(own.updates) + 1)
+        orders = dataclasses.replace(
+            self._orders, updates=len(own.updates), trace_from=len(own.updates) + 1
+        )
         orders.perturb_from = 1 if is_by_hand else first
         orders.perturbation = tolerance.perturbation(precision)
         own.noise = [{} for _ in range(first - 1)]
@@ -87,7 +97,9 @@ class _Side:
             names = {pair.first: pair.second for pair in matching.match(own, perturbed).pairs}
             while len(own.noise) < min(len(perturbed.updates), len(own.updates)):
                 index = len(own.noise)
-                own.noise.append(tolerance.noise_between(own.updates[index], perturbed.updates[index], names))
+                own.noise.append(
+                    tolerance.noise_between(own.updates[index], perturbed.updates[index], names)
+                )
                 if is_decided(index + 1):
                     return True
             return False
@@ -107,12 +119,20 @@ class _Side:
         confounder = confounders.other_data(own.trace.ops, other.trace.ops, traces, own.precision)
         if confounder or confounders.other_draws(traces, own.precision):
             advice = "gradsan seeds torch, NumPy and random. Seed any other source of chance anew in each run."
-            raise _Failed(self.name, NoRecording("sees other data or random numbers each time", advice=[advice]))
+            raise _Failed(
+                self.name,
+                NoRecording("sees other data or random numbers each time", advice=[advice]),
+            )
 
 
-def compare(first: Program | Baseline, second: Program | Baseline, orders: Orders, say: Say) -> Comparison:
+def compare(
+    first: Program | Baseline, second: Program | Baseline, orders: Orders, say: Say
+) -> Comparison:
     try:
-        sides = [_Side(f"the {name}", one, orders, say) for name, one in zip(SIDES, (first, second), strict=True)]
+        sides = [
+            _Side(f"the {name}", one, orders, say)
+            for name, one in zip(SIDES, (first, second), strict=True)
+        ]
         comparison = _settle(*sides)
     except _Failed as failure:
         comparison = failure.comparison
@@ -135,9 +155,15 @@ def _settle(first: _Side, second: _Side) -> Comparison:
     common = min(len(own.updates), len(other.updates))
     known: list[Step] = []
     suspect = last_step()
-    if suspect and suspect.wide and not confounders.other_weights(own, other, pairs, suspect.number):
+    if (
+        suspect
+        and suspect.wide
+        and not confounders.other_weights(own, other, pairs, suspect.number)
+    ):
         for side in (first, second):
-            if side.recording.updates[suspect.number - 1].trace is None:  # only a trace shows its precision
+            if (
+                side.recording.updates[suspect.number - 1].trace is None
+            ):  # only a trace shows its precision
                 side.add_traces(suspect.number, suspect.number)
         _measure_noise([first, second], suspect.number, is_decided)
         if (last := last_step()) and not last.has_same_gradients:
@@ -157,14 +183,21 @@ def _measure_noise(sides: list[_Side], first: int, is_decided: Callable[[int], b
         return
     coarsest = [side for side in sides if side.can_run and side.recording.precision == precision]
     if coarsest:
-        min(coarsest, key=lambda side: side.recording.ranks).measure_noise(first, precision, is_decided)
+        min(coarsest, key=lambda side: side.recording.ranks).measure_noise(
+            first, precision, is_decided
+        )
 
 
-def _renamed(recording: Recording, pairs: matching.Matching, *, to_second: bool) -> list[dict[str, Noise]]:
+def _renamed(
+    recording: Recording, pairs: matching.Matching, *, to_second: bool
+) -> list[dict[str, Noise]]:
     names = {pair.first: pair.second for pair in pairs.pairs}
     if not to_second:
         names = {new: old for old, new in names.items()}
-    return [{names[name]: noise for name, noise in update.items() if name in names} for update in recording.noise]
+    return [
+        {names[name]: noise for name, noise in update.items() if name in names}
+        for update in recording.noise
+    ]
 
 
 def baseline_of(program: Program, orders: Orders, say: Say) -> Baseline | Comparison:

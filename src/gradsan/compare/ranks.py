@@ -4,7 +4,16 @@ import dataclasses
 import math
 
 from gradsan.compare.judging import vectors
-from gradsan.model.recording import Message, Op, Recording, Summary, Trace, Update, Weight, WeightUpdate
+from gradsan.model.recording import (
+    Message,
+    Op,
+    Recording,
+    Summary,
+    Trace,
+    Update,
+    Weight,
+    WeightUpdate,
+)
 
 _SAME_GRADIENT = 1e-3
 """Averaged gradients are equal to the bit, but ranks may then clip them with sums in another order."""
@@ -29,7 +38,11 @@ class Assembly:
     @property
     def silent_ranks(self) -> list[int]:
         """Those that have made no update, though others have."""
-        return [rank for rank in range(self.recording.ranks) if self._waiting and rank not in self._waiting]
+        return [
+            rank
+            for rank in range(self.recording.ranks)
+            if self._waiting and rank not in self._waiting
+        ]
 
     def _assemble(self, messages: list[Message]) -> None:
         weights = self.recording.weights
@@ -50,10 +63,14 @@ class Assembly:
         for name, entry in part.weights.items():
             known = whole.weights.get(name)
             if known is None:
-                whole.weights[name] = dataclasses.replace(entry, group=_group_in(whole, part, entry))
+                whole.weights[name] = dataclasses.replace(
+                    entry, group=_group_in(whole, part, entry)
+                )
             elif self.recording.weights[name].is_shard:
                 whole.weights[name] = _joined_entry(known, entry)
-            elif vectors.distance(known.gradient, entry.gradient) > _SAME_GRADIENT * vectors.norm(known.gradient):
+            elif vectors.distance(known.gradient, entry.gradient) > _SAME_GRADIENT * vectors.norm(
+                known.gradient
+            ):
                 whole.ranks_agree = False
         whole.is_skipped |= part.is_skipped
         whole.precision = max(whole.precision, part.precision)
@@ -76,7 +93,9 @@ def _joined_weight(known: Weight, other: Weight) -> Weight:
 
 
 def _joined_entry(known: WeightUpdate, other: WeightUpdate) -> WeightUpdate:
-    gradient = vectors.plus(known.gradient, other.gradient) if known.gradient or other.gradient else None
+    gradient = (
+        vectors.plus(known.gradient, other.gradient) if known.gradient or other.gradient else None
+    )
     change = vectors.plus(known.change, other.change)
     return WeightUpdate(gradient, change, math.hypot(known.norm, other.norm), known.group)
 

@@ -15,26 +15,36 @@ from gradsan.model.errors import UsageError
 @contextmanager
 def checked_out(revision: str, line: CommandLine) -> Iterator[CommandLine]:
     """Gives the same command for that revision. Files that git does not track, such as data, are shared with it."""
-    root = Path(_git("rev-parse", "--show-toplevel", failure="--against needs a git repository").strip()).resolve()
+    root = Path(
+        _git("rev-parse", "--show-toplevel", failure="--against needs a git repository").strip()
+    ).resolve()
     unknown = f"git knows no revision {revision!r}"
-    commit = _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", failure=unknown).strip()
+    commit = _git(
+        "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", failure=unknown
+    ).strip()
     with tempfile.TemporaryDirectory(prefix="gradsan-") as temporary:
         copy = Path(temporary, root.name).resolve()
         _export(commit, root, copy)
         _link_untracked(root, copy)
         folder = copy / Path.cwd().resolve().relative_to(root)
         if not folder.is_dir():
-            raise UsageError(f"{revision} does not have the folder {Path.cwd().resolve().relative_to(root)}")
+            raise UsageError(
+                f"{revision} does not have the folder {Path.cwd().resolve().relative_to(root)}"
+            )
         words = [_moved(word, root, copy) for word in line.words]
         variables = {name: _moved(value, root, copy) for name, value in line.variables.items()}
-        yield CommandLine(f"{line.label} (at {revision})", words, variables, str(folder), {str(root): str(copy)})
+        yield CommandLine(
+            f"{line.label} (at {revision})", words, variables, str(folder), {str(root): str(copy)}
+        )
 
 
 def _export(commit: str, root: Path, copy: Path) -> None:
     copy.mkdir()
     index = {"GIT_INDEX_FILE": f"{copy}.index"}
     _git("-C", str(root), "read-tree", commit, variables=index)
-    _git("-C", str(root), "checkout-index", "--all", f"--prefix={copy.as_posix()}/", variables=index)
+    _git(
+        "-C", str(root), "checkout-index", "--all", f"--prefix={copy.as_posix()}/", variables=index
+    )
 
 
 def _link_untracked(root: Path, copy: Path) -> None:
@@ -57,15 +67,23 @@ def _moved(text: str, root: Path, copy: Path) -> str:
 
     def counterpart(found: re.Match[str]) -> str:
         path = Path(str(copy) + found[1])
-        is_linked = not path.resolve().is_relative_to(copy)  # Python finds its virtual environment by such a path
+        is_linked = not path.resolve().is_relative_to(
+            copy
+        )  # Python finds its virtual environment by such a path
         return found[0] if is_linked else str(path)
 
-    return re.sub(rf"""(?<![\w/.-]){re.escape(str(root))}((?:/[^\s=,:;'"]*)?)(?![^\s=,:;'"])""", counterpart, text)
+    return re.sub(
+        rf"""(?<![\w/.-]){re.escape(str(root))}((?:/[^\s=,:;'"]*)?)(?![^\s=,:;'"])""",
+        counterpart,
+        text,
+    )
 
 
 def _git(*arguments: str, failure: str = "", variables: dict[str, str] | None = None) -> str:
     try:
-        done = subprocess.run(["git", *arguments], capture_output=True, env={**os.environ, **(variables or {})})
+        done = subprocess.run(
+            ["git", *arguments], capture_output=True, env={**os.environ, **(variables or {})}
+        )
     except OSError as error:
         raise UsageError(f"--against needs git: {error.strerror}") from None
     if done.returncode:

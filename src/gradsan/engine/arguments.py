@@ -20,7 +20,9 @@ def tensor(value: object, name: str) -> torch.Tensor:
     return value
 
 
-def tensors(value: object, name: str, *, may_be_empty: bool = False, need_graph: bool = True) -> list[Any]:
+def tensors(
+    value: object, name: str, *, may_be_empty: bool = False, need_graph: bool = True
+) -> list[Any]:
     """One tensor or GradientEdge, or several."""
     if isinstance(value, torch.Tensor | GradientEdge | str) or not isinstance(value, Iterable):
         named = [(name, value)]
@@ -30,7 +32,11 @@ def tensors(value: object, name: str, *, may_be_empty: bool = False, need_graph:
     if not named and not may_be_empty:
         raise GraphError(f"{name} is empty: pass at least one tensor")
     for label, item in named:
-        if not isinstance(item, GradientEdge) and not tensor(item, label).requires_grad and need_graph:
+        if (
+            not isinstance(item, GradientEdge)
+            and not tensor(item, label).requires_grad
+            and need_graph
+        ):
             raise GraphError(
                 f"{label} has no graph: it does not require grad and does not have a grad_fn."
                 " It was detached, made under no_grad, or computed from tensors that need no gradient"
@@ -50,7 +56,9 @@ def seeds(outputs: list[Any], given: object) -> list[torch.Tensor]:
         given = [None] * len(outputs)
     gradients = list(given) if isinstance(given, list | tuple) else [given]
     if len(gradients) != len(outputs):
-        raise GraphError(f"there are {len(outputs)} outputs but {len(gradients)} gradients for them")
+        raise GraphError(
+            f"there are {len(outputs)} outputs but {len(gradients)} gradients for them"
+        )
     found: list[Any] = []
     for output, gradient in zip(outputs, gradients, strict=True):
         if isinstance(output, GradientEdge):
@@ -69,6 +77,8 @@ def seeds(outputs: list[Any], given: object) -> list[torch.Tensor]:
             and not (seed := tensor(gradient, "a gradient")).is_nested
             and list(seed.shape) != shape
         ):
-            raise GraphError(f"a gradient of shape {list(seed.shape)} does not fit an output of {shape}")
+            raise GraphError(
+                f"a gradient of shape {list(seed.shape)} does not fit an output of {shape}"
+            )
         found.append(torch.ones_like(like) if gradient is None else gradient)
     return found

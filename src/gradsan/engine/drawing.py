@@ -38,7 +38,9 @@ class Drawing:
 
             data = page.picture_page(self._picture).encode()
         else:
-            raise ValueError(f"cannot tell the format of {os.fspath(path)!r}: end it in .svg, .png, .dot or .html")
+            raise ValueError(
+                f"cannot tell the format of {os.fspath(path)!r}: end it in .svg, .png, .dot or .html"
+            )
         Path(path).write_bytes(data)
 
     def _repr_svg_(self) -> str | None:
@@ -46,10 +48,27 @@ class Drawing:
 
     def __repr__(self) -> str:
         rows = [
-            "  ".join(filter(None, [f"  {box.title}", box.op, box.shape, box.place, box.band, *_notable(box.marks)]))
+            "  ".join(
+                filter(
+                    None,
+                    [
+                        f"  {box.title}",
+                        box.op,
+                        box.shape,
+                        box.place,
+                        box.band,
+                        *_notable(box.marks),
+                    ],
+                )
+            )
             for box in self._picture.boxes
         ]
-        return "\n".join(map(printable, [self._picture.caption, *rows, *[dot.NEEDS_LAYOUT] * (not dot.can_lay_out())]))
+        return "\n".join(
+            map(
+                printable,
+                [self._picture.caption, *rows, *[dot.NEEDS_LAYOUT] * (not dot.can_lay_out())],
+            )
+        )
 
 
 def _notable(marks: list[str]) -> list[str]:
@@ -57,7 +76,13 @@ def _notable(marks: list[str]) -> list[str]:
 
 
 def _flattened(value: object) -> list[object]:
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else None
+    items = (
+        value.values()
+        if isinstance(value, Mapping)
+        else value
+        if isinstance(value, tuple | list)
+        else None
+    )
     return [value] if items is None else [inner for item in items for inner in _flattened(item)]
 
 
@@ -69,14 +94,22 @@ def draw(*tensors: torch.Tensor, model: torch.nn.Module | None = None) -> Drawin
         try:
             taken = snapshot.take(outputs, limit=MOST_NODES)
         except OverflowError as error:
-            raise ValueError(f"{error}, too many to draw; draw a tensor from earlier in it") from None
+            raise ValueError(
+                f"{error}, too many to draw; draw a tensor from earlier in it"
+            ) from None
         taken.name_from(graph_nodes.callers_heap())
-        names = {id(parameter): name for name, parameter in model.named_parameters()} if model is not None else {}
+        names = (
+            {id(parameter): name for name, parameter in model.named_parameters()}
+            if model is not None
+            else {}
+        )
         for node in taken.graph.nodes:
             if node.leaf and node.leaf.identity in names:
                 node.holders = (Holder(names[node.leaf.identity]),)
         is_inferred, session = attribution.attribute(taken, known), current.session()
         step = session.history.step + 1 if session else None
         picture = overview(taken.graph, step, modules_inferred=is_inferred)
-        picture.classes = {".".join(path): type(module).__name__ for path, module in known.modules.items() if path}
+        picture.classes = {
+            ".".join(path): type(module).__name__ for path, module in known.modules.items() if path
+        }
         return Drawing(picture)

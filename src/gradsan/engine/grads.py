@@ -39,18 +39,27 @@ def grads(model: torch.nn.Module, optimizer: Optimizer | None = None) -> Gradien
     """
     known = models.given(arguments.model(model))
     if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
     session = current.session()
     if nodes.is_capturing():
-        return Gradients([], conclusions=["Gradients cannot be read while a CUDA graph is being captured."])
+        return Gradients(
+            [], conclusions=["Gradients cannot be read while a CUDA graph is being captured."]
+        )
     if session and not session.recorder.sampler.is_single_threaded:
-        return Gradients([], conclusions=["Gradients cannot be read safely while several threads train."])
+        return Gradients(
+            [], conclusions=["Gradients cannot be read safely while several threads train."]
+        )
     with session.recorder.paused() if session else nullcontext(), nodes.unobserved():
         return _measure(list(model.parameters()), known, optimizer, session)
 
 
 def _measure(
-    parameters: list[torch.Tensor], known: Models, optimizer: Optimizer | None, session: Session | None
+    parameters: list[torch.Tensor],
+    known: Models,
+    optimizer: Optimizer | None,
+    session: Session | None,
 ) -> Gradients:
     heap, evidence = graph_nodes.callers_heap(), Evidence()
     calls = reversed(session.history.calls if session else [])
@@ -60,7 +69,9 @@ def _measure(
     optimizers += [optimizer] if optimizer else []
     evidence.held = _held_by(optimizers)
 
-    evidence.readings = gradients.read(parameters, session.recorder.gradients.of if session else _gradient_of)
+    evidence.readings = gradients.read(
+        parameters, session.recorder.gradients.of if session else _gradient_of
+    )
     roots = [nodes.settled_grad_fn(link.value) for link in heap.tensors if link.value.requires_grad]
     graph = nodes.walk(filter(None, roots)) or {}
     uses = layers.first_uses(graph)
@@ -74,7 +85,9 @@ def _measure(
     else:
         scales = _unwatched_scales(heap, optimizers, evidence)
     if scales is None:
-        return Gradients(_without_norms(layers.table(known, {}, evidence)), conclusions=[_UNKNOWN_SCALE])
+        return Gradients(
+            _without_norms(layers.table(known, {}, evidence)), conclusions=[_UNKNOWN_SCALE]
+        )
     for key, scale in scales.items():
         reading = evidence.readings[key]
         evidence.readings[key] = reading._replace(norm=reading.norm / scale)
@@ -84,7 +97,9 @@ def _measure(
         _rehearse(optimizer, scales, evidence)
     result = Gradients(layers.table(known, {}, evidence))
     if not evidence.readings:
-        result.conclusions = ["No parameter has a gradient. Call grads() after backward() and before zero_grad()."]
+        result.conclusions = [
+            "No parameter has a gradient. Call grads() after backward() and before zero_grad()."
+        ]
         return result
     conclude(result, evidence.comes_by)
     if scales:
@@ -109,21 +124,32 @@ def _watched_scales(
         return {}
     stepped = {update.optimizer for update in session.history.updates_since(call.index)}
     numbers = session.recorder.optimizers.numbers
-    done = [one for one in optimizers if scaling.has_unscaled(scaler, one) or numbers.get(id(one)) in stepped]
+    done = [
+        one
+        for one in optimizers
+        if scaling.has_unscaled(scaler, one) or numbers.get(id(one)) in stepped
+    ]
     scaled = evidence.readings.keys() - _held_by(done)
     # After an overflow the scaler skips the step unseen, and lowers its scale.
     has_overflowed = any(not math.isfinite(reading.norm) for reading in evidence.readings.values())
-    if scaled and (has_overflowed or (stepped and not any(scaling.has_unscaled(scaler, one) for one in optimizers))):
+    if scaled and (
+        has_overflowed
+        or (stepped and not any(scaling.has_unscaled(scaler, one) for one in optimizers))
+    ):
         return None
     return dict.fromkeys(scaled, scaler.get_scale())
 
 
-def _unwatched_scales(heap: Heap, optimizers: list[Optimizer], evidence: Evidence) -> dict[int, float] | None:
+def _unwatched_scales(
+    heap: Heap, optimizers: list[Optimizer], evidence: Evidence
+) -> dict[int, float] | None:
     """A scaler and its gradients look the same before unscale_() as after update()."""
     scalers = [link.value for link in heap.instances(GradScaler) if scaling.is_in_use(link.value)]
     if not scalers or not evidence.readings:
         return {}
-    done = [one for one in optimizers if any(scaling.has_unscaled(scaler, one) for scaler in scalers)]
+    done = [
+        one for one in optimizers if any(scaling.has_unscaled(scaler, one) for scaler in scalers)
+    ]
     return {} if evidence.readings.keys() <= _held_by(done) else None
 
 
@@ -137,8 +163,14 @@ def _rehearse(optimizer: Optimizer, scales: dict[int, float], evidence: Evidence
     twin = copy.deepcopy(optimizer)
     pairs = list(zip(parameters_of(optimizer), parameters_of(twin), strict=True))
     for original, other in pairs:
-        other.grad = None if original.grad is None else original.grad / scales.get(id(original), 1.0)
+        other.grad = (
+            None if original.grad is None else original.grad / scales.get(id(original), 1.0)
+        )
     with randomness.preserved(parameters_of(twin)):
         twin.step()
-    evidence.after = evidence.before | {id(original): gradients.excerpt(other) for original, other in pairs}
-    evidence.obstacles = dict.fromkeys(evidence.before, "not in this optimizer") | layers.obstacles_in(optimizer)
+    evidence.after = evidence.before | {
+        id(original): gradients.excerpt(other) for original, other in pairs
+    }
+    evidence.obstacles = dict.fromkeys(
+        evidence.before, "not in this optimizer"
+    ) | layers.obstacles_in(optimizer)

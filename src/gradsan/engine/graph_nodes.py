@@ -39,7 +39,9 @@ class SavedTensor:
     is_parameter: bool
 
     def __repr__(self) -> str:
-        return describe_save(Save(self.name, State(self.state), self.shape, None, self.bytes, self.is_parameter))
+        return describe_save(
+            Save(self.name, State(self.state), self.shape, None, self.bytes, self.is_parameter)
+        )
 
 
 class GraphNode:
@@ -66,7 +68,10 @@ class GraphNode:
 
     @property
     def saves(self) -> list[SavedTensor]:
-        return [SavedTensor(s.name, s.state.value, s.shape, s.bytes, s.is_parameter) for s in self._node.saves]
+        return [
+            SavedTensor(s.name, s.state.value, s.shape, s.bytes, s.is_parameter)
+            for s in self._node.saves
+        ]
 
     @property
     def saved_bytes(self) -> int:
@@ -83,12 +88,18 @@ def abridged(items: Sequence[Any], line: Any) -> list[str]:
     if len(items) <= MOST_LINES:
         return [line(item) for item in items]
     half = MOST_LINES // 2
-    return [*map(line, items[:half]), f"  ... {len(items) - MOST_LINES:,} more ...", *map(line, items[-half:])]
+    return [
+        *map(line, items[:half]),
+        f"  ... {len(items) - MOST_LINES:,} more ...",
+        *map(line, items[-half:]),
+    ]
 
 
 def why_blocked(node: Node) -> str:
     if changed := [save.name for save in node.saves if save.state is State.MODIFIED]:
         return f"its saved `{changed[0]}` has been overwritten in place"
     call = node.ran_in
-    culprit = f"{call.api} at {call.stack[0]}" if call and call.stack else "an earlier backward pass"
+    culprit = (
+        f"{call.api} at {call.stack[0]}" if call and call.stack else "an earlier backward pass"
+    )
     return f"{culprit} has freed what it saved"

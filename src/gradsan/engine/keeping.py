@@ -86,7 +86,8 @@ def _keeping(
             raise _refusal(taken, result.blocked, roots, wanted, accumulates)
         freed = set(result.frees)
         is_selective = any(
-            (node.saves or node.opaque or _is_custom(taken, node)) and node not in freed for node in result.runs
+            (node.saves or node.opaque or _is_custom(taken, node)) and node not in freed
+            for node in result.runs
         )
     if retains or not kept or not is_selective:
         yield retains
@@ -98,11 +99,17 @@ def _keeping(
         )
 
     stack = stacks.stack_of(stacks.users_frames(sys._getframe()))  # noqa: SLF001
-    caller = f"gradsan.{'backward' if accumulates else 'grad'}()" + (f" at {stack[0]}" if stack else "")
-    marker = saves.Released(f"{caller} released this part of it. Add the tensor that is reused to keep=.")
+    caller = f"gradsan.{'backward' if accumulates else 'grad'}()" + (
+        f" at {stack[0]}" if stack else ""
+    )
+    marker = saves.Released(
+        f"{caller} released this part of it. Add the tensor that is reused to keep=."
+    )
 
     def release(*_: object) -> None:
-        saves.release(nodes.running_node(), marker)  # asking for the node avoids a cycle through its own hook
+        saves.release(
+            nodes.running_node(), marker
+        )  # asking for the node avoids a cycle through its own hook
 
     handles = [taken.live[node.index].register_hook(release) for node in result.frees if node.saves]
     try:
@@ -134,6 +141,8 @@ def _refusal(
         else f"Trying to {saves.FREED_MESSAGE}"
     )
     reason = saves.release_note(taken.live[blocked.index]) or f"{graph_nodes.why_blocked(blocked)}."
-    error = GraphError(f"{lead}: {GraphNode(blocked)} cannot run, because {reason} No .grad was changed.")
+    error = GraphError(
+        f"{lead}: {GraphNode(blocked)} cannot run, because {reason} No .grad was changed."
+    )
     current.refused(Request(roots, False, False, wanted or (), accumulates), error)
     return error

@@ -15,13 +15,19 @@ from gradsan.observe.graph.snapshot import Snapshot
 def refuse_if_needed(taken: Snapshot) -> None:
     for node, live in zip(taken.graph.nodes, taken.live, strict=True):
         if plan.fails(node):
-            raise GraphError(f"{GraphNode(node)} cannot run, because {graph_nodes.why_blocked(node)}")
+            raise GraphError(
+                f"{GraphNode(node)} cannot run, because {graph_nodes.why_blocked(node)}"
+            )
         if obstacle := execution.obstacle(live):
             raise GraphError(f"steps() cannot run {GraphNode(node)}: {obstacle}")
 
 
 def hooked_nodes(taken: Snapshot) -> set[int]:
-    hooked = [tensor for tensor in nodes.python_tensors() if nodes.has_hooks(tensor) and tensor.requires_grad]
+    hooked = [
+        tensor
+        for tensor in nodes.python_tensors()
+        if nodes.has_hooks(tensor) and tensor.requires_grad
+    ]
     return {node.index for node in taken.find(hooked)} | {
         index for index, live in enumerate(taken.live) if execution.has_node_hooks(live)
     }

@@ -14,7 +14,15 @@ from gradsan.observe.graph import snapshot
 
 _M, _V, _IMAGE, _LABELS = (4, 4), (4,), (2, 4, 4, 4), "labels"
 # A composite op has to be run to be known. Tuples stand for tensors of that shape; the first call that works is used.
-_GENERAL_CALLS: list[tuple[Any, ...]] = [(_M,), (_M, _M), (_M, 1), (_M, 0, 1), (_M, [4, 4]), (_M, _M, _M), ([_M, _M],)]
+_GENERAL_CALLS: list[tuple[Any, ...]] = [
+    (_M,),
+    (_M, _M),
+    (_M, 1),
+    (_M, 0, 1),
+    (_M, [4, 4]),
+    (_M, _M, _M),
+    ([_M, _M],),
+]
 _SPECIAL_CALLS: dict[str, tuple[Any, ...]] = {
     "linear": (_M, _M, _V),
     "bilinear": (_M, _M, (4, 4, 4), _V),
@@ -86,8 +94,16 @@ def _primitives() -> dict[str, Op]:
         if primitive.name in _NUMBERS_ARE_TENSORS and primitive.overload.startswith("Scalar"):
             continue  # Python never gets to these
         op = found.setdefault(primitive.name, Op(primitive.name))
-        saved = [slot + (f" (if {users[0]} requires grad)" if users else "") for slot, users in primitive.saves.items()]
-        op.forms.append((primitive.node + (f" ({primitive.overload})" if primitive.overload else ""), ", ".join(saved)))
+        saved = [
+            slot + (f" (if {users[0]} requires grad)" if users else "")
+            for slot, users in primitive.saves.items()
+        ]
+        op.forms.append(
+            (
+                primitive.node + (f" ({primitive.overload})" if primitive.overload else ""),
+                ", ".join(saved),
+            )
+        )
         if primitive.name in _NUMBERS_ARE_TENSORS and saved:
             op.note = "A Python number is wrapped in a tensor and saved too, so that node also runs only once."
     return found
@@ -95,7 +111,10 @@ def _primitives() -> dict[str, Op]:
 
 def _function(name: str) -> Callable[..., Any] | None:
     found = (getattr(owner, name, None) for owner in (torch.nn.functional, torch, torch.Tensor))
-    return next((function for function in found if callable(function) and not isinstance(function, type)), None)
+    return next(
+        (function for function in found if callable(function) and not isinstance(function, type)),
+        None,
+    )
 
 
 def names() -> list[str]:
@@ -104,7 +123,9 @@ def names() -> list[str]:
     internal = ("_", "fbgemm", "quantized", "cudnn", "miopen", "mkldnn")
     every = public | set(_primitives())
     return sorted(
-        name for name in every if not name.startswith(internal) and not name.endswith("_") and "backward" not in name
+        name
+        for name in every
+        if not name.startswith(internal) and not name.endswith("_") and "backward" not in name
     )
 
 
@@ -128,10 +149,19 @@ def _measure(name: str, function: Callable[..., Any], call: tuple[Any, ...]) -> 
     alone = [_run(function, call, i) for i in range(tensors)] if tensors > 1 else []
     described = []
     for item in saved:
-        needers = [f"the {_ORDINALS[i]}" for i, result in enumerate(alone) if result and item in result[1]]
-        described.append(item + (f" (if {' or '.join(needers)} requires grad)" if 0 < len(needers) < tensors else ""))
-    shapes = ", ".join(f"tensor{list(given)}" if isinstance(given, tuple) else str(given) for given in call)
-    note = f"Measured on CPU as {name}({shapes}); other arguments or devices may take another route."
+        needers = [
+            f"the {_ORDINALS[i]}" for i, result in enumerate(alone) if result and item in result[1]
+        ]
+        described.append(
+            item
+            + (f" (if {' or '.join(needers)} requires grad)" if 0 < len(needers) < tensors else "")
+        )
+    shapes = ", ".join(
+        f"tensor{list(given)}" if isinstance(given, tuple) else str(given) for given in call
+    )
+    note = (
+        f"Measured on CPU as {name}({shapes}); other arguments or devices may take another route."
+    )
     return Op(name, [(listing(made, 8) or "no node", ", ".join(described))], note)
 
 
@@ -172,6 +202,10 @@ def _run(
     }
     taken = snapshot.take(outputs)
     ops = [node for node in reversed(taken.graph.nodes) if not node.leaf]
-    saved = [roles.get(save.storage or 0, f"{node.op}'s {save.name}") for node in ops for save in node.saves]
+    saved = [
+        roles.get(save.storage or 0, f"{node.op}'s {save.name}")
+        for node in ops
+        for save in node.saves
+    ]
     saved += [f"what {node.op} hides" for node in ops if saves.is_opaque(taken.live[node.index])]
     return [node.name for node in ops], list(dict.fromkeys(saved)), len(tensors)

@@ -40,9 +40,15 @@ class Plan:
 
         def line(node: Node) -> str:
             saves = ", ".join(map(describe_save, node.saves))
-            return f"  {GraphNode(node)}" + (f": {'frees' if node in frees else 'keeps'} {saves}" if saves else "")
+            return f"  {GraphNode(node)}" + (
+                f": {'frees' if node in frees else 'keeps'} {saves}" if saves else ""
+            )
 
-        verdict = {True: f"It fails: {self.reason}.", False: "It succeeds.", None: f"It may fail: {self.reason}."}
+        verdict = {
+            True: f"It fails: {self.reason}.",
+            False: "It succeeds.",
+            None: f"It may fail: {self.reason}.",
+        }
         return "\n".join(
             [
                 f"The pass runs {count(len(runs), 'node')}:",
@@ -66,19 +72,27 @@ def plan(outputs: Any, inputs: Any = None, *, retain_graph: bool = False, keep: 
         taken = graph_nodes.look(roots, also=kept)
         targets = None if wanted is None else taken.find(wanted)
         result = plan_pass(
-            taken.graph, targets, accumulates=wanted is None, retain_graph=retain_graph, keep=taken.find(kept)
+            taken.graph,
+            targets,
+            accumulates=wanted is None,
+            retain_graph=retain_graph,
+            keep=taken.find(kept),
         )
         fails, reason = result.fails, _reason(result)
         if wanted and not result.blocked:
             reached = set(taken.graph.below(taken.graph.root_nodes))
-            if unused := [i for i, one in enumerate(wanted) if not reached.intersection(taken.find([one]))]:
+            if unused := [
+                i for i, one in enumerate(wanted) if not reached.intersection(taken.find([one]))
+            ]:
                 fails, reason = (
                     True,
                     f"inputs[{unused[0]}] is not in the graph, which grad() allows only with allow_unused",
                 )
         filled = _filled(taken, result, [] if result.blocked else targets or [])
         frees = set(result.frees)
-        staying = {save.storage for node in taken.graph.nodes if node not in frees for save in node.saves}
+        staying = {
+            save.storage for node in taken.graph.nodes if node not in frees for save in node.saves
+        }
         gone = {
             s.storage: s.bytes
             for node in result.frees
@@ -86,7 +100,8 @@ def plan(outputs: Any, inputs: Any = None, *, retain_graph: bool = False, keep: 
             if not s.is_parameter and s.storage not in staying
         }
         names = [
-            f"`{name}`" if (name := variable_of(node)) else f"tensor {i + 1}" for i, (node, _) in enumerate(filled)
+            f"`{name}`" if (name := variable_of(node)) else f"tensor {i + 1}"
+            for i, (node, _) in enumerate(filled)
         ]
         return Plan(
             [GraphNode(node) for node in result.runs],
@@ -115,8 +130,12 @@ def _reason(result: Pass) -> str:
 def _filled(taken: Snapshot, result: Pass, captured: list[Node]) -> list[tuple[Node, torch.Tensor]]:
     leaves = [(node, taken.variable(node)) for node in result.runs if node.leaf]
     reached = {node.index for node in (*result.runs, *captured, *filter(None, [result.blocked]))}
-    retaining = [(taken.numbers.get(t.grad_fn), t) for t in nodes.python_tensors() if t.retains_grad]
+    retaining = [
+        (taken.numbers.get(t.grad_fn), t) for t in nodes.python_tensors() if t.retains_grad
+    ]
     inner = [
-        (taken.graph.nodes[index], tensor) for index, tensor in retaining if index is not None and index in reached
+        (taken.graph.nodes[index], tensor)
+        for index, tensor in retaining
+        if index is not None and index in reached
     ]
     return [pair for pair in leaves if pair[1].requires_grad] + inner

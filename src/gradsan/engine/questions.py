@@ -29,7 +29,10 @@ def explain(tensor: torch.Tensor) -> Explanation:
     arguments.tensor(tensor, "the argument of explain()")
     with nodes.unobserved():
         heap = graph_nodes.callers_heap()
-        name = next((f"`{heap.holder(link)}`" for link in heap.tensors if link.value is tensor), "This tensor")
+        name = next(
+            (f"`{heap.holder(link)}`" for link in heap.tensors if link.value is tensor),
+            "This tensor",
+        )
         if tensor.grad_fn is None:
             gets_grad = tensor.requires_grad and not _is_cut_view(tensor)
             return Explanation(True, gets_grad, _about_leaf(tensor, name))
@@ -37,13 +40,17 @@ def explain(tensor: torch.Tensor) -> Explanation:
     root = graph.root_nodes[0]
     sources = listing((f"`{v}`" for node in graph.inputs_of(root) if (v := variable_of(node))), 2)
     made = f"{root.op}{f' at {root.site}' if root.site else ''} computed it from"
-    sentences = [f"{name} is not a leaf: {made} a tensor that requires grad{f' ({sources})' if sources else ''}."]
+    sentences = [
+        f"{name} is not a leaf: {made} a tensor that requires grad{f' ({sources})' if sources else ''}."
+    ]
     if root.op in VIEW_OPS | {"ToCopy", "Clone"}:
         sentences.append(
             "Indexing, reshaping, casting and moving are ops like any other: each gives a new tensor with a grad_fn."
         )
     if tensor.retains_grad:
-        sentences.append("Its .grad is filled all the same, because retain_grad() was called on it.")
+        sentences.append(
+            "Its .grad is filled all the same, because retain_grad() was called on it."
+        )
     else:
         sentences.append(
             "Gradient passes through it, but its .grad stays None unless you call retain_grad() on it first."
@@ -79,7 +86,9 @@ def _about_leaf(tensor: torch.Tensor, name: str) -> tuple[str, ...]:
     elif isinstance(tensor, torch.nn.Parameter):
         reason = "It is a frozen parameter."
     else:
-        reason = "Nothing that it came from required grad, or it was detached or made under no_grad."
+        reason = (
+            "Nothing that it came from required grad, or it was detached or made under no_grad."
+        )
     return (
         f"{name} is a leaf, as is every tensor that does not require grad: it has no graph.",
         reason,
@@ -91,7 +100,9 @@ def _about_graph(graph: Graph) -> list[str]:
     leaves = [node for node in graph.nodes if node.leaf]
     names = listing(f"`{name}`" for node in leaves if (name := variable_of(node)))
     reach = count(len(leaves), "leaf", "leaves") + (f" ({names})" if names else "")
-    sentences = [f"Its graph has {count(len(graph.nodes) - len(leaves), 'op')} and reaches {reach}."]
+    sentences = [
+        f"Its graph has {count(len(graph.nodes) - len(leaves), 'op')} and reaches {reach}."
+    ]
     result = plan.plan_pass(graph)
     if freed := sum(node.has(State.FREED) for node in graph.nodes):
         sentences.append(f"{freed:,} of them lost the tensors that they saved.")
@@ -105,7 +116,9 @@ def _about_graph(graph: Graph) -> list[str]:
             f"It holds {size(saved_bytes(graph.nodes))} saved by {holders}, parameters apart; backward() frees that."
         )
     elif not freed:
-        sentences.append("None of them saved a tensor, so any number of backward passes can go through it.")
+        sentences.append(
+            "None of them saved a tensor, so any number of backward passes can go through it."
+        )
     return sentences
 
 
@@ -114,7 +127,10 @@ class Path(list[GraphNode]):
 
     def __repr__(self) -> str:
         return "\n".join(
-            [f"Gradient gets there by {count(len(self), 'node')}:", *graph_nodes.abridged(self, "  {}".format)]
+            [
+                f"Gradient gets there by {count(len(self), 'node')}:",
+                *graph_nodes.abridged(self, "  {}".format),
+            ]
         )
 
 
@@ -127,10 +143,13 @@ def path(output: torch.Tensor, tensor: torch.Tensor) -> Path | None:
     if not goals:
         return None
 
-    def delivers(node: Node) -> bool:  # an op with several outputs may be in the graph through another of them
+    def delivers(
+        node: Node,
+    ) -> bool:  # an op with several outputs may be in the graph through another of them
         edges = taken.live[node.index].next_functions
         return any(
-            i == goals[0].index and slot == tensor.output_nr for i, (_, slot) in zip(node.inputs, edges, strict=True)
+            i == goals[0].index and slot == tensor.output_nr
+            for i, (_, slot) in zip(node.inputs, edges, strict=True)
         )
 
     if goals == taken.graph.root_nodes and output.output_nr == tensor.output_nr:
@@ -160,14 +179,19 @@ class Sharing:
 def shared(a: torch.Tensor, b: torch.Tensor) -> Sharing:
     """What the graphs of two tensors have in common, and whether backward() on one breaks the other."""
     taken = graph_nodes.look(
-        [*arguments.tensors(arguments.tensor(a, "a"), "a"), *arguments.tensors(arguments.tensor(b, "b"), "b")]
+        [
+            *arguments.tensors(arguments.tensor(a, "a"), "a"),
+            *arguments.tensors(arguments.tensor(b, "b"), "b"),
+        ]
     )
     graph = taken.graph
     second = set(graph.below(graph.root_nodes[1:]))
     common = [node for node in graph.below(graph.root_nodes[:1]) if node in second]
     ops, leaves = [node for node in common if not node.leaf], [node for node in common if node.leaf]
     verdicts = {
-        node: plan.fails_once_freed(node, is_custom=isinstance(taken.live[node.index], nodes.CustomNode))
+        node: plan.fails_once_freed(
+            node, is_custom=isinstance(taken.live[node.index], nodes.CustomNode)
+        )
         for node in ops
     }
     fragile = [node for node, verdict in verdicts.items() if verdict]
@@ -178,7 +202,9 @@ def shared(a: torch.Tensor, b: torch.Tensor) -> Sharing:
     ]
     if ops:
         inner = set(ops)
-        entries = [n for n in ops if n.index in graph.roots or not inner.issuperset(graph.consumers_of(n))]
+        entries = [
+            n for n in ops if n.index in graph.roots or not inner.issuperset(graph.consumers_of(n))
+        ]
         sentences.append(f"They meet at {listing(map(str, map(GraphNode, entries)))}.")
     if fragile:
         already = any(node.has(State.FREED) for node in fragile)
@@ -192,7 +218,12 @@ def shared(a: torch.Tensor, b: torch.Tensor) -> Sharing:
         )
     else:
         reason = "the shared ops need no saved tensor" if ops else "a leaf has nothing to free"
-        sentences.append(f"backward() on one leaves the other working{f': {reason}' if common else ''}.")
+        sentences.append(
+            f"backward() on one leaves the other working{f': {reason}' if common else ''}."
+        )
     return Sharing(
-        [GraphNode(node) for node in ops], [taken.variable(node) for node in leaves], breaks, tuple(sentences)
+        [GraphNode(node) for node in ops],
+        [taken.variable(node) for node in leaves],
+        breaks,
+        tuple(sentences),
     )

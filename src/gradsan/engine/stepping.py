@@ -25,16 +25,22 @@ def _backward(
     """The whole engine. Yields each node with the gradients that it got and those that it passed on."""
     graph, live = taken.graph, taken.live
     # A node may run once everything that used its outputs has delivered a gradient.
-    waiting = Counter(graph.roots + [i for node in graph.nodes for i in node.inputs if i is not None])
+    waiting = Counter(
+        graph.roots + [i for node in graph.nodes for i in node.inputs if i is not None]
+    )
     received: dict[int, list[Gradient]] = {}
     ready: list[Ready] = []
 
     def deliver(index: int, slot: int, gradient: Gradient) -> Gradient:
         totals = received.setdefault(index, [None] * len(nodes.output_forms(live[index])))
         if gradient is not None:
-            gradient = execution.fit(gradient, live[index], slot)  # undoes broadcasting and type promotion
+            gradient = execution.fit(
+                gradient, live[index], slot
+            )  # undoes broadcasting and type promotion
             total = totals[slot]
-            totals[slot] = gradient if total is None else total + gradient  # a value used twice gets the sum
+            totals[slot] = (
+                gradient if total is None else total + gradient
+            )  # a value used twice gets the sum
         waiting[index] -= 1
         if not waiting[index]:
             heapq.heappush(ready, Ready.of(graph.nodes[index]))
@@ -46,7 +52,9 @@ def _backward(
         node = heapq.heappop(ready).node  # the one that the forward pass made last
         incoming = received.pop(node.index)
         outgoing = [] if node.leaf else execution.run(live[node.index], incoming)
-        for i, (index, (_, slot)) in enumerate(zip(node.inputs, live[node.index].next_functions, strict=True)):
+        for i, (index, (_, slot)) in enumerate(
+            zip(node.inputs, live[node.index].next_functions, strict=True)
+        ):
             outgoing[i] = None if index is None else deliver(index, slot, outgoing[i])
         yield node, incoming, outgoing
 
@@ -82,7 +90,9 @@ class Step:
 def _summary(gradients: tuple[Gradient, ...]) -> str:
     def described(gradient: torch.Tensor) -> str:
         shape = "nested" if gradient.is_nested else dimensions(gradient.shape)
-        return f"{shape} " + ("without values" if gradient.is_meta else f"norm {norm_of(values_of(gradient)):.3g}")
+        return f"{shape} " + (
+            "without values" if gradient.is_meta else f"norm {norm_of(values_of(gradient)):.3g}"
+        )
 
     return ", ".join("-" if gradient is None else described(gradient) for gradient in gradients)
 
@@ -90,7 +100,9 @@ def _summary(gradients: tuple[Gradient, ...]) -> str:
 class Steps(Iterator[Step]):
     """An iterator: each next() runs one node. Printing it runs a whole pass of its own."""
 
-    def __init__(self, outputs: list[torch.Tensor], seeds: list[torch.Tensor], create_graph: bool) -> None:
+    def __init__(
+        self, outputs: list[torch.Tensor], seeds: list[torch.Tensor], create_graph: bool
+    ) -> None:
         self._outputs, self._seeds, self._create_graph = outputs, seeds, create_graph
         self._taken = graph_nodes.look(outputs)
         limits.refuse_if_needed(self._taken)
@@ -101,7 +113,9 @@ class Steps(Iterator[Step]):
         engine = _backward(self._taken, self._outputs, self._seeds)
         inherited: dict[int | None, tuple[str, ...]] = {}
         while True:
-            with torch.set_grad_enabled(self._create_graph):  # not across the yield, where the caller's code runs
+            with torch.set_grad_enabled(
+                self._create_graph
+            ):  # not across the yield, where the caller's code runs
                 ran = next(engine, None)
             if ran is None:
                 return
@@ -129,5 +143,7 @@ def steps(outputs: Any, grad_outputs: Any = None, *, create_graph: bool = False)
     """Runs the backward pass of the outputs node by node. It frees nothing and writes no .grad."""
     roots = arguments.tensors(outputs, "outputs")
     if not nodes.KNOWS_FORMS:
-        raise RuntimeError("steps() needs torch 2.5 or newer, since older nodes do not tell their shapes")
+        raise RuntimeError(
+            "steps() needs torch 2.5 or newer, since older nodes do not tell their shapes"
+        )
     return Steps(roots, arguments.seeds(roots, grad_outputs), create_graph)

@@ -81,7 +81,9 @@ class Search:
             advice, notes = [], []
             for fix in finding.fixes:
                 if objection := rejected.get(_key(finding, fix)):
-                    notes.append(f'An edit for "{fix.summary.rstrip(".")}" was tried and rejected: {objection}.')
+                    notes.append(
+                        f'An edit for "{fix.summary.rstrip(".")}" was tried and rejected: {objection}.'
+                    )
                 else:
                     advice.append(replace(fix, patches=[]))
             left.append(replace(finding, fixes=advice, notes=notes + finding.notes))
@@ -95,36 +97,53 @@ class Search:
         return sorted(finding.fixes, key=lambda fix: fix.kind not in self.prefer)
 
     def _mend(self, state: State, wanted: Identity) -> State | None:
-        baseline, finding = self.baseline_of(state.workspace.edited, state.run), state.findings[wanted]
+        baseline, finding = (
+            self.baseline_of(state.workspace.edited, state.run),
+            state.findings[wanted],
+        )
         for fix in (ranked := self._ranked(finding)):
             if result := self._checked(state, wanted, fix, baseline):
                 for rival in ranked[ranked.index(fix) + 1 :] if fix.kind not in self.prefer else ():
                     if rival.rival and (other := self._checked(state, wanted, rival, baseline)):
-                        self.rivals.append((finding, replace(other, mended=other.mended[len(state.mended) :])))
+                        self.rivals.append(
+                            (finding, replace(other, mended=other.mended[len(state.mended) :]))
+                        )
                 return result
         return None
 
-    def _checked(self, start: State, wanted: Identity, fix: Fix, baseline: Baseline) -> State | None:
+    def _checked(
+        self, start: State, wanted: Identity, fix: Fix, baseline: Baseline
+    ) -> State | None:
         def check(result: State) -> State | None:
             changes = max(
-                (mend.fix.changes or CHANGES[-1] for mend in result.mended[len(start.mended) :]), key=CHANGES.index
+                (mend.fix.changes or CHANGES[-1] for mend in result.mended[len(start.mended) :]),
+                key=CHANGES.index,
             )
             comparison = baseline.check(result.run, changes, result.workspace.edited)
             if comparison.objection:
                 self._reject(comparison.objection)
                 return None
-            self.say(f"  passed, after {result.run.step} steps" if result.run.step > 1 else "  passed")
+            self.say(
+                f"  passed, after {result.run.step} steps" if result.run.step > 1 else "  passed"
+            )
             last = replace(result.mended[-1], compared=tuple(comparison.lines))
             return replace(result, mended=(*result.mended[:-1], last))
 
         self._objections.clear()
         result = self._try(start, start, wanted, fix, check)
         if result is None and self._objections:
-            self.rejected.setdefault(wanted, {})[_key(start.findings[wanted], fix)] = self._objections[0]
+            self.rejected.setdefault(wanted, {})[_key(start.findings[wanted], fix)] = (
+                self._objections[0]
+            )
         return result
 
     def _try(
-        self, start: State, state: State, wanted: Identity, fix: Fix, check: Callable[[State], State | None]
+        self,
+        start: State,
+        state: State,
+        wanted: Identity,
+        fix: Fix,
+        check: Callable[[State], State | None],
     ) -> State | None:
         """Also mends what shows up behind the finding, since `start`."""
         finding = state.findings[wanted]
@@ -132,13 +151,21 @@ class Search:
             if self.trials >= MOST_TRIALS:
                 return None
             self.trials += 1
-            self.say(f"trial {self.trials}: {fix.kind} for {finding.kind} at {finding.origin or finding.trigger}")
+            self.say(
+                f"trial {self.trials}: {fix.kind} for {finding.kind} at {finding.origin or finding.trigger}"
+            )
             # What was not certain, or has no step, is only known to be gone where the last run ended.
-            past = finding.step if finding.step and finding.cause in state.run.certain else state.run.step
+            past = (
+                finding.step
+                if finding.step and finding.cause in state.run.certain
+                else state.run.step
+            )
             workspace = state.workspace.with_patch(patch)
             run = self.runner.run(workspace.edited, past, state.run.step)
             result = State(workspace, run, (*state.mended, Mend(finding, fix, wanted)))
-            if any(mend.identity in result.findings for mend in result.mended) and not _has_moved_on(result):
+            if any(
+                mend.identity in result.findings for mend in result.mended
+            ) and not _has_moved_on(result):
                 self._reject("the finding is still there")
             elif objection := unusable(start.run, run, past):
                 self._reject(objection)
@@ -146,14 +173,20 @@ class Search:
                 return done
         return None
 
-    def _finish(self, start: State, state: State, check: Callable[[State], State | None]) -> State | None:
+    def _finish(
+        self, start: State, state: State, check: Callable[[State], State | None]
+    ) -> State | None:
         mended = {mend.identity for mend in state.mended}
-        new = [key for key in reversed(state.findings) if key not in start.findings or key in mended]
+        new = [
+            key for key in reversed(state.findings) if key not in start.findings or key in mended
+        ]
         if not new:
             return check(state)
         finding = state.findings[new[0]]
         self.say(f"  behind it: {finding.kind}: {finding.message}")
-        for fix in self._ranked(finding) if len(state.mended) - len(start.mended) < MOST_ROUNDS else ():
+        for fix in (
+            self._ranked(finding) if len(state.mended) - len(start.mended) < MOST_ROUNDS else ()
+        ):
             if done := self._try(start, state, new[0], fix, check):
                 return done
         self._reject(f"it leads to a finding, {finding.kind}, that has no checked edit")
@@ -170,5 +203,7 @@ def _has_moved_on(after: State) -> bool:
     *earlier, last = after.mended
     again = after.findings.get(last.identity)
     named = [mend.finding.names[:1] for mend in after.mended if mend.identity == last.identity]
-    others_gone = all(mend.identity == last.identity or mend.identity not in after.findings for mend in earlier)
+    others_gone = all(
+        mend.identity == last.identity or mend.identity not in after.findings for mend in earlier
+    )
     return again is not None and others_gone and again.names[:1] not in named

@@ -33,14 +33,19 @@ class Workspace:
             text, encoding = files.decode(edited[path])
             if files.digest(text) != digest:
                 raise _changed(path)
-            edited[path] = apply(text, [edit for edit in patch.edits if edit.file == file]).encode(encoding)
+            edited[path] = apply(text, [edit for edit in patch.edits if edit.file == file]).encode(
+                encoding
+            )
         return Workspace(original, edited)
 
     def original_line(self, file: str, line: int) -> int:
         """Where a line of the edited text was before. A new line counts as the one above it."""
         if (path := os.path.realpath(file)) not in self.edited:
             return line
-        old, new = ([row.strip() for row in texts[path].splitlines()] for texts in (self.original, self.edited))
+        old, new = (
+            [row.strip() for row in texts[path].splitlines()]
+            for texts in (self.original, self.edited)
+        )
         for _, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
             if k < line <= m:
                 return min(i + line - k, j)
@@ -58,14 +63,21 @@ class Workspace:
             name += b"\t" * (b" " in name)  # as git marks the end of such a name
             old, new = io.BytesIO(self.original[path]).readlines(), io.BytesIO(data).readlines()
             rows += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
-        return b"".join(row if row.endswith(b"\n") else row + b"\n\\ No newline at end of file\n" for row in rows)
+        return b"".join(
+            row if row.endswith(b"\n") else row + b"\n\\ No newline at end of file\n"
+            for row in rows
+        )
 
     def write(self) -> None:
         """All files or none."""
         with _uninterrupted(), ExitStack() as cleanup:
             try:
-                new = {path: _stage(cleanup, path, data, "new") for path, data in self.edited.items()}
-                old = {path: _stage(cleanup, path, data, "old") for path, data in self.original.items()}
+                new = {
+                    path: _stage(cleanup, path, data, "new") for path, data in self.edited.items()
+                }
+                old = {
+                    path: _stage(cleanup, path, data, "old") for path, data in self.original.items()
+                }
                 for path, data in self.original.items():
                     if _read(path) != data:
                         raise _changed(path)
@@ -75,7 +87,9 @@ class Workspace:
                         storage.put(staged, path)
                     undo.pop_all()
             except OSError as error:
-                raise UsageError(f"cannot write the fix ({error.strerror}), so no file was changed") from None
+                raise UsageError(
+                    f"cannot write the fix ({error.strerror}), so no file was changed"
+                ) from None
 
 
 def _stage(cleanup: ExitStack, path: str, data: bytes, label: str) -> str:
@@ -99,15 +113,22 @@ def _read(path: str) -> bytes:
 
 
 def _changed(path: str) -> UsageError:
-    return UsageError(f"{short_path(path)} has changed since it was read, so no file was changed; run this again")
+    return UsageError(
+        f"{short_path(path)} has changed since it was read, so no file was changed; run this again"
+    )
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Signals wait until the end."""
     waiting: list[int] = []
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    previous = {number: signal.signal(number, lambda number, _: waiting.append(number)) for number in numbers}
+    numbers = [
+        getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+    ]
+    previous = {
+        number: signal.signal(number, lambda number, _: waiting.append(number))
+        for number in numbers
+    }
     try:
         yield
     finally:

@@ -8,11 +8,15 @@ from gradsan.versions import goes_on_unwatched
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
-    parser.getgroup("gradsan").addoption("--gradsan", action="store_true", help="fail tests on gradsan's findings")
+    parser.getgroup("gradsan").addoption(
+        "--gradsan", action="store_true", help="fail tests on gradsan's findings"
+    )
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    config.addinivalue_line("markers", "gradsan(expect=(), ignore=()): kinds of finding that a test must or may have")
+    config.addinivalue_line(
+        "markers", "gradsan(expect=(), ignore=()): kinds of finding that a test must or may have"
+    )
     if config.getoption("--gradsan"):
         from gradsan.launch import command
         from gradsan.launch import config as settings

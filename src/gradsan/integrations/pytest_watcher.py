@@ -25,7 +25,12 @@ _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex")
 def _is_expected_now() -> bool:
     """Whether the running code is inside `pytest.raises`."""
     for node in syntax.nodes_at(stacks.stack_of(stacks.users_frames(sys._getframe()))):  # noqa: SLF001
-        items = [item.context_expr for a in syntax.enclosing(node) if isinstance(a, ast.With) for item in a.items]
+        items = [
+            item.context_expr
+            for a in syntax.enclosing(node)
+            if isinstance(a, ast.With)
+            for item in a.items
+        ]
         if any(syntax.calls(one, *_EXPECTING) for one in (node, *items)):
             return True
     return False
@@ -45,9 +50,14 @@ class _TestLedger(FindingLog):
     def complaints(self) -> list[str]:
         findings = self.findings()
         missing = self.wanted - {finding.kind for finding in findings}
-        unwanted = [str(one) for one in findings if one.kind not in self.wanted and one.cause not in self.expected]
+        unwanted = [
+            str(one)
+            for one in findings
+            if one.kind not in self.wanted and one.cause not in self.expected
+        ]
         return unwanted + [
-            f"gradsan: expected a finding of kind {kind}, and there was none" for kind in sorted(missing)
+            f"gradsan: expected a finding of kind {kind}, and there was none"
+            for kind in sorted(missing)
         ]
 
 
@@ -55,7 +65,9 @@ def _kinds(item: pytest.Item, argument: str) -> frozenset[str]:
     markers = list(item.iter_markers("gradsan"))
     if any(marker.args or marker.kwargs.keys() - {"expect", "ignore"} for marker in markers):
         raise UsageError("the marker takes only expect= and ignore=")
-    return frozenset().union(*(registry.checked(marker.kwargs.get(argument, ())) for marker in markers))
+    return frozenset().union(
+        *(registry.checked(marker.kwargs.get(argument, ())) for marker in markers)
+    )
 
 
 class Watcher:
@@ -68,10 +80,16 @@ class Watcher:
         reports = [report for some in terminalreporter.stats.values() for report in some]
         for report in reports:
             for notice in getattr(report, "gradsan_notices", ()):
-                terminalreporter.write_line(text.printable(f"gradsan: in {report.nodeid}, {notice}"), yellow=True)
-        if short := [kinds for report in reports if (kinds := getattr(report, "gradsan_too_short", None))]:
+                terminalreporter.write_line(
+                    text.printable(f"gradsan: in {report.nodeid}, {notice}"), yellow=True
+                )
+        if short := [
+            kinds for report in reports if (kinds := getattr(report, "gradsan_too_short", None))
+        ]:
             kinds = listing((kind for some in short for kind in some), 99)
-            terminalreporter.write_line(f"gradsan: {count(len(short), 'test')} took too few steps to rule out {kinds}")
+            terminalreporter.write_line(
+                f"gradsan: {count(len(short), 'test')} took too few steps to rule out {kinds}"
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -92,7 +110,9 @@ class Watcher:
         self.is_in_test = False
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: "pytest.CallInfo[None]") -> Generator[None, Any, None]:
+    def pytest_runtest_makereport(
+        self, call: "pytest.CallInfo[None]"
+    ) -> Generator[None, Any, None]:
         report = (yield).get_result()
         if self.running is None or (call.when == "setup" and report.passed):
             return
@@ -106,7 +126,9 @@ class Watcher:
         current.pop(session, "finished" if call.excinfo is None else "cut short")
         # On the report, which xdist sends from its workers.
         report.gradsan_notices = log.notices
-        report.gradsan_too_short = session.too_short_for() if session.history.begun and report.passed else []
+        report.gradsan_too_short = (
+            session.too_short_for() if session.history.begun and report.passed else []
+        )
         if complaints := "\n\n".join(log.complaints()):
             if report.passed:
                 report.outcome, report.longrepr = "failed", complaints

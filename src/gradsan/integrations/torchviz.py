@@ -12,12 +12,22 @@ from gradsan.engine import arguments
 from gradsan.model.graph import State
 from gradsan.report.text import printable
 
-_NODE_STYLE = {"style": "filled", "shape": "box", "fontsize": "10", "height": "0.2", "fontname": "monospace"}
+_NODE_STYLE = {
+    "style": "filled",
+    "shape": "box",
+    "fontsize": "10",
+    "height": "0.2",
+    "fontname": "monospace",
+}
 
 
 def _label(*lines: str) -> str:
     return str(
-        graphviz.nohtml("\\n".join(printable(line).replace("&", "&amp;").replace("\\", "\\\\") for line in lines))
+        graphviz.nohtml(
+            "\\n".join(
+                printable(line).replace("&", "&amp;").replace("\\", "\\\\") for line in lines
+            )
+        )
     )
 
 
@@ -41,17 +51,23 @@ class _Builder:
         saved = list(saves.read(node)) if show_attrs or show_saved else []
         lines = [type(node).__name__]
         if show_attrs:
-            states = {save.name: "saved tensor" if save.state is State.LIVE else save.state.value for save, _ in saved}
+            states = {
+                save.name: "saved tensor" if save.state is State.LIVE else save.state.value
+                for save, _ in saved
+            }
             shown = {name: f"[{state}]" for name, state in states.items()} | saves.settings(node)
             lines += [
-                f"{k}: {v if len(v) <= most else v[: max(most - 3, 0)] + '...'}" for k, v in sorted(shown.items())
+                f"{k}: {v if len(v) <= most else v[: max(most - 3, 0)] + '...'}"
+                for k, v in sorted(shown.items())
             ]
         own = self.add(*lines)
         for save, tensor in saved if show_saved else ():
             if tensor is not None:
                 self.dot.edge(own, self.tensor(tensor, "orange", save.name), dir="none")
             else:
-                gone = self.add(save.name, f"({save.state.value})", fillcolor="orange", style="filled,dashed")
+                gone = self.add(
+                    save.name, f"({save.state.value})", fillcolor="orange", style="filled,dashed"
+                )
                 self.dot.edge(own, gone, dir="none")
         if type(node) is ACCUMULATE_GRAD:
             self.dot.edge(self.tensor(node.variable, "lightblue"), own)
@@ -66,7 +82,9 @@ def make_dot(
     max_attr_chars: int = 50,
 ) -> graphviz.Digraph:
     """Every node, unfolded: leaves blue, saved tensors orange, outputs green and the bases of views dark green."""
-    outputs = [arguments.tensor(one, "var") for one in (var if isinstance(var, tuple | list) else [var])]
+    outputs = [
+        arguments.tensor(one, "var") for one in (var if isinstance(var, tuple | list) else [var])
+    ]
     builder = _Builder({id(value): str(name) for name, value in (params or {}).items()})
     with nodes.unobserved():
         shown = [(tensor, builder.tensor(tensor, "darkolivegreen1")) for tensor in outputs]
@@ -82,7 +100,9 @@ def make_dot(
         names = {node: builder.node(node, show_attrs, show_saved, max_attr_chars) for node in found}
         builder.dot.edges((names[root], name) for root, name in roots)
         for node, name in names.items():
-            builder.dot.edges((names[source], name) for source, _ in node.next_functions if source is not None)
+            builder.dot.edges(
+                (names[source], name) for source, _ in node.next_functions if source is not None
+            )
     inches = max(12.0, 0.15 * len(builder.dot.body))
     builder.dot.graph_attr["size"] = f"{inches:g},{inches:g}"
     return builder.dot

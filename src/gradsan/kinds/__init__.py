@@ -17,4 +17,14 @@ else:
         return importlib.import_module("gradsan.kinds.editing")
 
 
-__all__ = ["Context", "Detector", "Finding", "Fix", "Provisional", "Retraction", "Verdict", "editing", "event"]
+__all__ = [
+    "Context",
+    "Detector",
+    "Finding",
+    "Fix",
+    "Provisional",
+    "Retraction",
+    "Verdict",
+    "editing",
+    "event",
+]

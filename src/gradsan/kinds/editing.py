@@ -1,6 +1,15 @@
 """What a kind in another package needs in order to offer an edit. docs/plug-ins.md describes each name."""
 
-from gradsan.fix.edits.intents import Edits, delete, insert_after, insert_before, patches, quote, replace, wrap
+from gradsan.fix.edits.intents import (
+    Edits,
+    delete,
+    insert_after,
+    insert_before,
+    patches,
+    quote,
+    replace,
+    wrap,
+)
 from gradsan.model.intent import imported, new_call
 from gradsan.source.files import node_at
 from gradsan.source.syntax import statement

@@ -11,7 +11,10 @@ from gradsan.model.finding import KINDS
 
 GROUP = "gradsan.kinds"
 # Not entry points themselves: a watched process may run another Python, in which gradsan is not installed.
-_BUILT_IN = {kind: f"gradsan.kinds.{kind.replace('-', '_')}:{kind.title().replace('-', '')}" for kind in KINDS}
+_BUILT_IN = {
+    kind: f"gradsan.kinds.{kind.replace('-', '_')}:{kind.title().replace('-', '')}"
+    for kind in KINDS
+}
 
 
 @cache
@@ -24,16 +27,26 @@ def installed() -> dict[str, str]:
 
 def load(kind: str) -> type[Detector]:
     found = pkgutil.resolve_name(target := _BUILT_IN.get(kind) or installed()[kind])
-    if not (isinstance(found, type) and issubclass(found, Detector) and getattr(found, "kind", None) == kind):
-        raise TypeError(f"{target} is not a subclass of gradsan.kinds.Detector whose kind is {kind!r}")
+    if not (
+        isinstance(found, type)
+        and issubclass(found, Detector)
+        and getattr(found, "kind", None) == kind
+    ):
+        raise TypeError(
+            f"{target} is not a subclass of gradsan.kinds.Detector whose kind is {kind!r}"
+        )
     return found
 
 
-def start(ignored: Collection[str], flags: Collection[str], on_fault: Callable[[str], None]) -> list[Detector]:
+def start(
+    ignored: Collection[str], flags: Collection[str], on_fault: Callable[[str], None]
+) -> list[Detector]:
     started = []
     for kind in installed():
         try:
-            if kind not in ignored and ((detector := load(kind)).flag is None or detector.flag in flags):
+            if kind not in ignored and (
+                (detector := load(kind)).flag is None or detector.flag in flags
+            ):
                 started.append(detector())
         except Exception:
             on_fault(f"checking for {kind}")
@@ -56,6 +69,8 @@ def checked(kinds: Collection[str]) -> frozenset[str]:
     for name in names:
         if name not in KINDS and name not in list(installed()):
             close = get_close_matches(str(name), installed(), n=1, cutoff=0.4)
-            hint = f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(installed())}"
+            hint = (
+                f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(installed())}"
+            )
             raise UsageError(f"unknown kind {name!r}: {hint}")
     return frozenset(names)

@@ -18,7 +18,9 @@ if TYPE_CHECKING:  # a run without findings needs none of these, and starts soon
 
 
 class Collector:
-    def __init__(self, folder: str, command: list[str], edited: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self, folder: str, command: list[str], edited: Mapping[str, bytes] | None = None
+    ) -> None:
         """`edited` has the contents that a trial runs in place of files, by real path."""
         self.folder, self.command, self.edited = folder, command, edited or {}
         self.trial: dict[str, Progress] = {}
@@ -73,8 +75,13 @@ class Collector:
             case "stopped":
                 self._stopped[process] = message["after"]
             case "progress":
-                never_ran = int(process in self._stopped)  # it is stopped as the next step's backward call begins
-                self._progress[process] = (message["calls"] - never_ran, message["step"] - never_ran)
+                never_ran = int(
+                    process in self._stopped
+                )  # it is stopped as the next step's backward call begins
+                self._progress[process] = (
+                    message["calls"] - never_ran,
+                    message["step"] - never_ran,
+                )
                 self._compiled |= message["compiled"]
                 if message["weights"]:
                     self._weights[process] = decode(Weights, message["weights"])
@@ -83,15 +90,22 @@ class Collector:
 
                 finding = decode(Finding, message["finding"])
                 for fix, given in zip(finding.fixes, message["finding"]["fixes"], strict=True):
-                    fix.patches = [decode(Proposal if "intents" in one else Patch, one) for one in given["patches"]]
+                    fix.patches = [
+                        decode(Proposal if "intents" in one else Patch, one)
+                        for one in given["patches"]
+                    ]
                 key = (process, finding.cause)
                 self._findings[key] = finding
-                (self._provisional.add if message["provisional"] else self._provisional.discard)(key)
+                (self._provisional.add if message["provisional"] else self._provisional.discard)(
+                    key
+                )
             case "retract":
                 self._findings.pop(key, None)
                 self._silenced.discard(message["cause"])
             case "survived" | "raised" if key in self._findings:
-                self._findings[key].severity = "warning" if message["event"] == "survived" else "error"
+                self._findings[key].severity = (
+                    "warning" if message["event"] == "survived" else "error"
+                )
             case "silenced":
                 self._silenced.add(message["cause"])
             case "notice":
@@ -108,8 +122,14 @@ class Collector:
             case "trial":
                 from gradsan.model.trial import Progress
 
-                known, latest = self.trial.get(process, Progress()), decode(Progress, message["progress"])
-                latest.names, latest.measures = known.names | latest.names, known.measures + latest.measures
+                known, latest = (
+                    self.trial.get(process, Progress()),
+                    decode(Progress, message["progress"]),
+                )
+                latest.names, latest.measures = (
+                    known.names | latest.names,
+                    known.measures + latest.measures,
+                )
                 latest.snapshots = known.snapshots + latest.snapshots
                 self.trial[process] = latest
 
@@ -130,17 +150,25 @@ class Collector:
 
             try:
                 patches.realise(finding, read)
-            except Exception as error:  # the program is still running, and the finding is worth more than its edit
-                self._notices[f"could not write an edit after a fault of its own ({error!r:.200})"] = None
+            except (
+                Exception
+            ) as error:  # the program is still running, and the finding is worth more than its edit
+                self._notices[
+                    f"could not write an edit after a fault of its own ({error!r:.200})"
+                ] = None
                 for fix in finding.fixes:
                     fix.patches = []
         return merged
 
     def certain(self) -> list[Finding]:
-        return self._merged(finding for key, finding in self._findings.items() if key not in self._provisional)
+        return self._merged(
+            finding for key, finding in self._findings.items() if key not in self._provisional
+        )
 
     def suspected(self) -> list[Finding]:
-        return merge_findings(finding for key, finding in self._findings.items() if key in self._provisional)
+        return merge_findings(
+            finding for key, finding in self._findings.items() if key in self._provisional
+        )
 
     def report(self, exit_status: int | None) -> Report:
         if exit_status == 0:
@@ -169,7 +197,9 @@ class Collector:
             crash=None if exit_status == 0 else first,
             too_short_for=[kind for kind, least in self._least_steps.items() if steps < least],
             memory=max(self._memory.values(), key=lambda memory: memory.saved_bytes, default=None),
-            gradients=max(self._gradients.values(), key=lambda found: len(found.samples), default=None),
+            gradients=max(
+                self._gradients.values(), key=lambda found: len(found.samples), default=None
+            ),
             weights=busiest(self._weights.values()),
             compiled=self._compiled,
             rank_logs=[] if has_all_ranks else logs,

@@ -29,10 +29,16 @@ def resolve(words: list[str]) -> list[str]:
         finally:
             del sys.path[0]
     elif not os.path.exists(words[0]):
-        hint = f"; to run a command, write: gradsan run -- {words[0]} ..." if shutil.which(words[0]) else ""
+        hint = (
+            f"; to run a command, write: gradsan run -- {words[0]} ..."
+            if shutil.which(words[0])
+            else ""
+        )
         raise UsageError(f"no such script: {words[0]}{hint}")
     elif words[0].endswith(".ipynb"):
-        raise UsageError(f"{words[0]} is a notebook: put `%load_ext gradsan` in its first cell instead")
+        raise UsageError(
+            f"{words[0]} is a notebook: put `%load_ext gradsan` in its first cell instead"
+        )
     require_torch()
     return [sys.executable, *words]
 
@@ -45,7 +51,9 @@ def require_torch() -> str | None:
             f"torch is not installed for {sys.executable}: install gradsan into the environment that you train in"
         )
     try:
-        with open(os.path.join(os.path.dirname(spec.origin), "version.py"), encoding="utf-8") as file:
+        with open(
+            os.path.join(os.path.dirname(spec.origin), "version.py"), encoding="utf-8"
+        ) as file:
             version = re.search(r"__version__\s*=\s*['\"]([^'\"]+)", file.read())
     except OSError:
         return None

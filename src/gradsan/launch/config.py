@@ -27,7 +27,9 @@ def kinds(names: list[str]) -> frozenset[str]:
 
 def load(*starts: Path) -> Config:
     """From the nearest file that has the table, looking upwards from each start in turn."""
-    for folder in (folder for start in starts for folder in (start.absolute(), *start.absolute().parents)):
+    for folder in (
+        folder for start in starts for folder in (start.absolute(), *start.absolute().parents)
+    ):
         path = folder / "pyproject.toml"
         try:
             data = path.read_bytes()
@@ -57,6 +59,10 @@ def _parse(table: object) -> Config:
             settings = "ignore, strict, nan, trace, verify and eager"
             raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are {settings}")
         if not isinstance(value, list if key == "ignore" else bool):
-            form = 'a list of kinds, such as ["needless-retain"]' if key == "ignore" else "true or false"
+            form = (
+                'a list of kinds, such as ["needless-retain"]'
+                if key == "ignore"
+                else "true or false"
+            )
             raise UsageError(f"[tool.gradsan] {key} must be {form}")
     return Config(kinds(table.pop("ignore", [])), **table)

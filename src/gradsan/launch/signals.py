@@ -91,7 +91,9 @@ def exit_like(status: int) -> int:
 
         with suppress(OSError, ValueError):
             sys.stderr.flush()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core dump is the one that matters
+            resource.setrlimit(
+                resource.RLIMIT_CORE, (0, 0)
+            )  # the program's core dump is the one that matters
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
         return 128 - status

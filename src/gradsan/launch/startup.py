@@ -15,7 +15,11 @@ def _tell_launcher(settings: str, problem: str) -> bool:
     import json
 
     try:
-        with open(os.path.join(json.loads(settings)["spool"], f"{os.getpid()}.jsonl"), "a", encoding="ascii") as file:
+        with open(
+            os.path.join(json.loads(settings)["spool"], f"{os.getpid()}.jsonl"),
+            "a",
+            encoding="ascii",
+        ) as file:
             print(json.dumps({"event": "unwatched", "text": problem}), file=file)
     except OSError:
         return False

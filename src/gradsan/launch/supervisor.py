@@ -27,7 +27,9 @@ ERROR_DELAY_SECONDS = 3.0
 def spool_folder() -> Iterator[str]:
     with ExitStack() as stack:
         try:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True))
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True)
+            )
         except OSError as error:
             raise UsageError(
                 f"cannot make a temporary folder ({error.strerror}): set TMPDIR to one with room"
@@ -46,7 +48,12 @@ def environment(folder: str, config: Config, **extra: object) -> dict[str, str]:
 
 
 def run(
-    command: list[str], config: Config, on_change: Callable[[Report], None], *, concise: bool = False, **extra: object
+    command: list[str],
+    config: Config,
+    on_change: Callable[[Report], None],
+    *,
+    concise: bool = False,
+    **extra: object,
 ) -> Report:
     """`extra` is for the watched processes."""
 
@@ -56,7 +63,9 @@ def run(
     with spool_folder() as folder:
         collector = Collector(folder, command)
         try:
-            child = subprocess.Popen(command, env=environment(folder, config, **extra), close_fds=False)
+            child = subprocess.Popen(
+                command, env=environment(folder, config, **extra), close_fds=False
+            )
         except OSError as error:
             raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
         first_seen: dict[str, float] = {}
@@ -76,11 +85,15 @@ def run(
                 for finding in collector.certain() if waiter.is_alive() else ():
                     # Other ranks get a moment to find the same.
                     delay = ERROR_DELAY_SECONDS if finding.raises else 1.0 if finding.ranks else 0.0
-                    waited = time.monotonic() - first_seen.setdefault(finding.cause, time.monotonic())
+                    waited = time.monotonic() - first_seen.setdefault(
+                        finding.cause, time.monotonic()
+                    )
                     if finding.cause not in shown and waited >= delay:
                         shown.add(finding.cause)
                         terminal.show(told(finding) + [[]] * (not concise))
-                if news := suspicions.news(collector.suspected(), collector.certain(), time.monotonic()):
+                if news := suspicions.news(
+                    collector.suspected(), collector.certain(), time.monotonic()
+                ):
                     terminal.show(list(map(text.notice_line, news)))
             collector.poll()
         report = collector.report(child.returncode)
@@ -96,7 +109,14 @@ def run(
 
         lines += tables.of_report(report)
     lines += text.stop_lines(report)
-    summary = [text.summary_line(report)] * bool(report.processes or not report.notices)  # or a notice has said why
-    if lines := [*lines, *text.seen_lines(report), *map(text.notice_line, text.caveats(report)), *summary]:
+    summary = [text.summary_line(report)] * bool(
+        report.processes or not report.notices
+    )  # or a notice has said why
+    if lines := [
+        *lines,
+        *text.seen_lines(report),
+        *map(text.notice_line, text.caveats(report)),
+        *summary,
+    ]:
         terminal.show(lines)
     return report

@@ -19,8 +19,13 @@ class LastingSuspicions:
             if all(other.cause != cause for other in certain):
                 sentences.append(f"later steps have disproved that {finding.message}")
         for finding in suspected:
-            if finding.cause not in self._told and now >= self._since[finding.cause] + PATIENCE_SECONDS:
+            if (
+                finding.cause not in self._told
+                and now >= self._since[finding.cause] + PATIENCE_SECONDS
+            ):
                 self._told[finding.cause] = finding
                 place = f" ({finding.origin})" if finding.origin else ""
-                sentences.append(f"so far, {finding.message}{place}; the full report comes when the run ends")
+                sentences.append(
+                    f"so far, {finding.message}{place}; the full report comes when the run ends"
+                )
         return sentences

@@ -29,7 +29,11 @@ def decode(kind: type[T], value: object, where: str = "report") -> T:
 
 @cache
 def _required(kind: Any) -> list[str]:
-    return [name for name, given in inspect.signature(kind).parameters.items() if given.default is given.empty]
+    return [
+        name
+        for name, given in inspect.signature(kind).parameters.items()
+        if given.default is given.empty
+    ]
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
@@ -37,14 +41,20 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin is types.UnionType:
         return None if value is None else _decode(arguments[0], value, where)
     if _is_record(kind) and isinstance(value, dict):
-        known = {key: _decode(hint, value[key], f"{where}.{key}") for key, hint in _hints(kind).items() if key in value}
+        known = {
+            key: _decode(hint, value[key], f"{where}.{key}")
+            for key, hint in _hints(kind).items()
+            if key in value
+        }
         if missing := [name for name in _required(kind) if name not in known]:
             raise ValueError(f"{where} has no {missing[0]!r}")
         return kind(**known)
     if origin is list and isinstance(value, list):
         return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
     if origin is tuple and isinstance(value, list) and len(value) == len(arguments):
-        return tuple(_decode(hint, item, where) for hint, item in zip(arguments, value, strict=True))
+        return tuple(
+            _decode(hint, item, where) for hint, item in zip(arguments, value, strict=True)
+        )
     if origin is dict and isinstance(value, dict):
         return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if type(value) is kind or (kind is float and type(value) is int):

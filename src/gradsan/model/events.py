@@ -108,7 +108,17 @@ class GradModeOff(Traced):
     """The module that switched it off, unless the user's code did."""
 
 
-Reason = Literal["detach", "number", "rebuild", "discrete", "no-grad", "inference", "frozen", "gradient", "gather"]
+Reason = Literal[
+    "detach",
+    "number",
+    "rebuild",
+    "discrete",
+    "no-grad",
+    "inference",
+    "frozen",
+    "gradient",
+    "gather",
+]
 
 
 class Waypoint(NamedTuple):

@@ -126,7 +126,18 @@ class NonFiniteInput(Escaped):
     birth: Birth
 
 
-Refusal = Literal["leaf", "view", "numpy", "deepcopy", "pickle", "inference", "non-scalar", "optimizer", "flag", "out"]
+Refusal = Literal[
+    "leaf",
+    "view",
+    "numpy",
+    "deepcopy",
+    "pickle",
+    "inference",
+    "non-scalar",
+    "optimizer",
+    "flag",
+    "out",
+]
 
 
 @dataclass

@@ -122,7 +122,9 @@ class Finding:
 
     @property
     def priority(self) -> tuple[bool, int]:
-        return self.severity != "error", KINDS.index(self.kind) if self.kind in KINDS else len(KINDS)
+        return self.severity != "error", KINDS.index(self.kind) if self.kind in KINDS else len(
+            KINDS
+        )
 
     def __str__(self) -> str:
         return as_text(self)

@@ -43,7 +43,9 @@ def conclude(gradients: Gradients, comes_by: ComesBy) -> None:
         *_stuck(rows),
     ]
     gradients.problem = problems[0].summary if problems else ""
-    gradients.conclusions = [problem.sentence for problem in problems] or [_nothing_stands_out(rows, falls)]
+    gradients.conclusions = [problem.sentence for problem in problems] or [
+        _nothing_stands_out(rows, falls)
+    ]
 
 
 def _nothing_stands_out(rows: list[Layer], falls: list[Fall]) -> str:
@@ -58,7 +60,9 @@ def _nothing_stands_out(rows: list[Layer], falls: list[Fall]) -> str:
         sentence = f"Nothing stands out: {len(norms):,} layers have gradients, with norms from {min(norms):.2g}"
         sentence += f" to {max(norms):.2g}."
     if any(fall.unexplained < _FAR <= _ratio(fall.peak, fall.layer) for fall in falls):
-        sentence += " Some are small because a later layer has small weights, as after starting at zero."
+        sentence += (
+            " Some are small because a later layer has small weights, as after starting at zero."
+        )
     if unused := [row for row in rows if row.reason == UNUSED]:
         sentence += f" The loss does not use {_names(unused)}."
     return sentence
@@ -102,7 +106,9 @@ def _exploding(rows: list[Layer], comes_by: ComesBy) -> Iterator[Problem]:
     nearest, reference = large[-1]
     nearest.mark = f"explodes here: {_times(nearest, reference)} larger than at {reference.name}"
     largest, reference = max(large, key=lambda pair: _norm(pair[0]))
-    sentence = f"The gradient explodes on its way to the input, in {_names([row for row, _ in large])}."
+    sentence = (
+        f"The gradient explodes on its way to the input, in {_names([row for row, _ in large])}."
+    )
     sentence += f" At layer `{largest.name}` it is {_times(largest, reference)} larger than at `{reference.name}`."
     yield Problem("the gradient explodes", sentence)
 
@@ -114,7 +120,9 @@ def _vanishing(rows: list[Layer], falls: list[Fall]) -> Iterator[Problem]:
     depth = next((i for i, fall in enumerate(falls) if fall.unexplained < _FAR), len(falls))
     if faint := falls[:depth]:
         faint[-1].layer.mark = f"vanishes here: {_smallness(faint[-1])}"
-        yield Problem("the gradient vanishes", _faint_sentence("on its way to the input, in", faint))
+        yield Problem(
+            "the gradient vanishes", _faint_sentence("on its way to the input, in", faint)
+        )
     if branches := [fall for fall in falls[depth:] if fall.unexplained >= _FAR_FOR_A_BRANCH]:
         for fall in branches:
             fall.layer.mark = f"vanishes: {_smallness(fall)}"
@@ -146,7 +154,11 @@ def _faint_sentence(where: str, falls: list[Fall]) -> str:
 
 
 def _smallness(fall: Fall) -> str:
-    return f"{_times(fall.peak, fall.layer)} smaller than at {fall.peak.name}" if fall.layer.norm else "exactly zero"
+    return (
+        f"{_times(fall.peak, fall.layer)} smaller than at {fall.peak.name}"
+        if fall.layer.norm
+        else "exactly zero"
+    )
 
 
 def _unreached(gradients: Gradients) -> Iterator[Problem]:

@@ -17,11 +17,34 @@ ModulePath = tuple[str, ...]
 """A module's name in its model, split at the dots."""
 
 VIEW_OPS = frozenset(
-    {"View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Select", "Slice", "Squeeze", "Unsqueeze"}
-    | {"Expand", "Alias", "AsStrided", "Unbind", "Split", "SplitWithSizes", "Diagonal", "Unfold", "ViewAsReal"}
+    {
+        "View",
+        "UnsafeView",
+        "ReshapeAlias",
+        "T",
+        "Transpose",
+        "Permute",
+        "Select",
+        "Slice",
+        "Squeeze",
+        "Unsqueeze",
+    }
+    | {
+        "Expand",
+        "Alias",
+        "AsStrided",
+        "Unbind",
+        "Split",
+        "SplitWithSizes",
+        "Diagonal",
+        "Unfold",
+        "ViewAsReal",
+    }
     | {"ViewAsComplex", "Conj"}
 )
-LINEAR_OPS = frozenset({"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"})
+LINEAR_OPS = frozenset(
+    {"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"}
+)
 _RESHAPES = VIEW_OPS | {"ToCopy"}
 SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 
@@ -136,14 +159,20 @@ class Graph:
     def root_nodes(self) -> list[Node]:
         return [self.nodes[i] for i in self.roots]
 
-    def below(self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
+    def below(
+        self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None
+    ) -> list[Node]:
         """The starts and what they were computed from, nearest first, going on only past `through` nodes."""
         return _reach(starts, self._inputs, through)
 
-    def above(self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
+    def above(
+        self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None
+    ) -> list[Node]:
         return _reach(starts, self._consumers, through)
 
-    def leaves(self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Leaf]:
+    def leaves(
+        self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None
+    ) -> list[Leaf]:
         return [node.leaf for node in self.below(starts, through) if node.leaf]
 
     def route(self, starts: Iterable[Node], goal: Callable[[Node], bool]) -> list[Node] | None:
@@ -163,7 +192,9 @@ class Graph:
         return None
 
 
-def _reach(starts: Iterable[Node], neighbours: list[list[Node]], through: Callable[[Node], bool] | None) -> list[Node]:
+def _reach(
+    starts: Iterable[Node], neighbours: list[list[Node]], through: Callable[[Node], bool] | None
+) -> list[Node]:
     found = list(dict.fromkeys(starts))
     seen = bytearray(len(neighbours))
     for node in found:
@@ -179,7 +210,12 @@ def _reach(starts: Iterable[Node], neighbours: list[list[Node]], through: Callab
 
 def saved_bytes(nodes: Iterable[Node], *, parameters: bool = False) -> int:
     """The bytes behind the nodes' saves, each storage counted once."""
-    sizes = {save.storage: save.bytes for node in nodes for save in node.saves if save.is_parameter == parameters}
+    sizes = {
+        save.storage: save.bytes
+        for node in nodes
+        for save in node.saves
+        if save.is_parameter == parameters
+    }
     return sum(sizes.values())
 
 
@@ -199,7 +235,11 @@ def weights(graph: Graph) -> set[Node]:
     """The parameters, and the views and casts of them."""
     found = [node for node in graph.nodes if node.leaf and node.leaf.is_parameter]
     for node in found:
-        found += [user for user in graph.consumers_of(node) if user.op in _RESHAPES and len(user.inputs) == 1]
+        found += [
+            user
+            for user in graph.consumers_of(node)
+            if user.op in _RESHAPES and len(user.inputs) == 1
+        ]
     return set(found)
 
 

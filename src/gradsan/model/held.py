@@ -53,7 +53,11 @@ class HeldGraphs:
     def links(self) -> list[Node]:
         """The nodes that the variable has held in turn, if each is computed from the one before."""
         newest = self.newest
-        return [node for node in self.graph.below([newest]) if node.stack == newest.stack and node.name == newest.name]
+        return [
+            node
+            for node in self.graph.below([newest])
+            if node.stack == newest.stack and node.name == newest.name
+        ]
 
 
 @dataclass

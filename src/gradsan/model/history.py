@@ -43,7 +43,9 @@ class History:
 
     def traced(self, kind: type[T], since: int = 0) -> list[T]:
         """The events of a kind, oldest first, from the time when `since` calls had begun."""
-        return [event for event in list(self.trace) if isinstance(event, kind) and event.before >= since]
+        return [
+            event for event in list(self.trace) if isinstance(event, kind) and event.before >= since
+        ]
 
     def updates_since(self, call_index: int) -> list[Update]:
         return [update for update in self.updates if update.before > call_index]
@@ -58,8 +60,13 @@ class History:
 
     def ways_to(self, call: Call, *others: Call) -> list[Site]:
         """The callers that tell a call from those that reach the same line another way, innermost first."""
-        rivals = {other.stack for other in (*self.calls, *others) if other.stack[:1] == call.stack[:1]}
-        forks = {next((a for a, b in zip(call.stack, rival, strict=False) if a != b), None) for rival in rivals}
+        rivals = {
+            other.stack for other in (*self.calls, *others) if other.stack[:1] == call.stack[:1]
+        }
+        forks = {
+            next((a for a, b in zip(call.stack, rival, strict=False) if a != b), None)
+            for rival in rivals
+        }
         return [site for site in dict.fromkeys(call.stack) if site in forks]
 
     def leaves_of(self, call: Call) -> frozenset[int]:
@@ -69,5 +76,7 @@ class History:
 
     def depends_of(self, call: Call) -> frozenset[int] | None:
         """The leaves of its graph, or else of its line's when that was last walked."""
-        alike = (other.depends for other in (call, *reversed(self.calls)) if other.stack == call.stack)
+        alike = (
+            other.depends for other in (call, *reversed(self.calls)) if other.stack == call.stack
+        )
         return next((depends for depends in alike if depends is not None), None)

@@ -43,7 +43,9 @@ class Holder:
     def depth(self) -> int:
         """How many parts belong to the variable, and not to the containers inside it."""
         attributes = [
-            i for i, part in enumerate(self.parts) if part.access == "attribute" and part.container not in RECORDS
+            i
+            for i, part in enumerate(self.parts)
+            if part.access == "attribute" and part.container not in RECORDS
         ]
         return attributes[-1] + 1 if attributes else 0
 

@@ -69,6 +69,12 @@ def fill(code: str, spell: Callable[[Quote | str], str], call_prefix: str = "") 
         if isinstance(given, dict):
             return f"{call_prefix}{given['call']}"
         span, is_statement, changes = given
-        return spell(Quote(tuple(span), is_statement, tuple((tuple(at), action, new) for at, action, new in changes)))
+        return spell(
+            Quote(
+                tuple(span),
+                is_statement,
+                tuple((tuple(at), action, new) for at, action, new in changes),
+            )
+        )
 
     return _TOKEN.sub(spelled, code)

@@ -5,7 +5,16 @@ from collections.abc import Iterable
 from typing import Literal
 
 Entry = Literal[
-    "filled", "read", "inspected", "replaced", "scaled", "unscaled", "clipped", "reduced", "cleared", "applied"
+    "filled",
+    "read",
+    "inspected",
+    "replaced",
+    "scaled",
+    "unscaled",
+    "clipped",
+    "reduced",
+    "cleared",
+    "applied",
 ]
 """A gradient is "read" by anything but torch.nn, and also "inspected" if the reader is the user's own code."""
 _MOST_LEAVES = 100_000

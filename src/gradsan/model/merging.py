@@ -26,7 +26,11 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 def busiest(processes: Iterable[Weights | None]) -> Weights | None:
     """Ranks hold copies of the same weights, so their counts are not added up."""
-    return max(filter(None, processes), key=lambda weights: (weights.updates, weights.trained), default=None)
+    return max(
+        filter(None, processes),
+        key=lambda weights: (weights.updates, weights.trained),
+        default=None,
+    )
 
 
 def merge_reports(reports: list[Report]) -> Report:
@@ -38,12 +42,18 @@ def merge_reports(reports: list[Report]) -> Report:
         backward_calls=sum(report.backward_calls for report in reports),
         steps=max(report.steps for report in reports),
         silenced=max(report.silenced for report in reports),
-        memory=max(filter(None, (r.memory for r in reports)), key=lambda one: one.saved_bytes, default=None),
+        memory=max(
+            filter(None, (r.memory for r in reports)), key=lambda one: one.saved_bytes, default=None
+        ),
         gradients=next((report.gradients for report in reports if report.gradients), None),
         weights=busiest(report.weights for report in reports),
         rank_logs=[log for report in reports for log in report.rank_logs],
         compiled=any(report.compiled for report in reports),
         crash=next((report.crash for report in reports if report.crash), None),
-        too_short_for=[kind for kind in reports[0].too_short_for if all(kind in r.too_short_for for r in reports)],
+        too_short_for=[
+            kind
+            for kind in reports[0].too_short_for
+            if all(kind in r.too_short_for for r in reports)
+        ],
         notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
     )

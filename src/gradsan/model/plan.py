@@ -35,7 +35,9 @@ class Ready(int):
         return task
 
 
-def order(graph: Graph, inputs: Iterable[Node] | None = None, *, accumulates: bool = True) -> list[Node]:
+def order(
+    graph: Graph, inputs: Iterable[Node] | None = None, *, accumulates: bool = True
+) -> list[Node]:
     """The nodes that a pass runs if none fails: a node waits for all its consumers, and the youngest goes first."""
     if inputs is None and graph.whole_pass is not None:
         return list(graph.whole_pass)
@@ -44,11 +46,17 @@ def order(graph: Graph, inputs: Iterable[Node] | None = None, *, accumulates: bo
     if inputs is not None:
         wanted = visited.intersection(inputs)
         # grad() takes the gradient at an input without running its node; backward() runs it.
-        needed = set(graph.above(wanted if accumulates else [c for n in wanted for c in graph.consumers_of(n)]))
+        needed = set(
+            graph.above(
+                wanted if accumulates else [c for n in wanted for c in graph.consumers_of(n)]
+            )
+        )
         visited = needed | wanted
 
     waiting = [0] * len(graph.nodes)
-    for index in graph.roots + [index for user in reached for index in user.inputs if index is not None]:
+    for index in graph.roots + [
+        index for user in reached for index in user.inputs if index is not None
+    ]:
         waiting[index] += 1
 
     ready: list[Ready] = []
@@ -107,7 +115,11 @@ def plan_pass(
             doubts.append(node)
         runs.append(node)
     kept = set(graph.below(keep))
-    frees = [] if retain_graph else [node for node in runs if node not in kept and _holds_something(node)]
+    frees = (
+        []
+        if retain_graph
+        else [node for node in runs if node not in kept and _holds_something(node)]
+    )
     return Pass(runs, frees, blocked, doubts)
 
 

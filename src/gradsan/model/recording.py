@@ -62,7 +62,12 @@ class Summary:
         )
 
     def times(self, factor: float) -> "Summary":
-        return Summary(self.count, self.total * factor, self.absolute * abs(factor), self.squares * factor * factor)
+        return Summary(
+            self.count,
+            self.total * factor,
+            self.absolute * abs(factor),
+            self.squares * factor * factor,
+        )
 
 
 @dataclass(slots=True)

@@ -63,7 +63,9 @@ class Run:
     @property
     def crashed(self) -> bool:
         """A program may also choose a status other than 0."""
-        return self.status != 0 and (self.report.crash is not None or self.status < 0 or len(self.progress) != 1)
+        return self.status != 0 and (
+            self.report.crash is not None or self.status < 0 or len(self.progress) != 1
+        )
 
 
 @dataclass

@@ -29,4 +29,9 @@ class Scene:
     """What a picture calls the leaves, by identity, where the graph's nodes have no holders."""
 
     def plan(self) -> Pass:
-        return plan_pass(self.graph, self.inputs, accumulates=self.call.accumulates, retain_graph=self.call.retains)
+        return plan_pass(
+            self.graph,
+            self.inputs,
+            accumulates=self.call.accumulates,
+            retain_graph=self.call.retains,
+        )

@@ -51,7 +51,9 @@ class Sketch:
     """For a sum, the sum of the norms: rounding errors grow with that."""
 
     def __add__(self, other: "Sketch") -> "Sketch":
-        return Sketch([a + b for a, b in zip(self.sums, other.sums, strict=False)], self.norm + other.norm)
+        return Sketch(
+            [a + b for a, b in zip(self.sums, other.sums, strict=False)], self.norm + other.norm
+        )
 
 
 @dataclass(slots=True)

@@ -30,8 +30,17 @@ def dimensions(shape: Iterable[int] | None) -> str:
     return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
-_KERNELS = {"MkldnnRnnLayer": "LSTM", "CudnnRnn": "RNN", "MiopenRnn": "RNN", "CudnnBatchNorm": "BatchNorm"}
-_KERNELS |= {"NativeBatchNorm": "BatchNorm", "NativeLayerNorm": "LayerNorm", "NativeGroupNorm": "GroupNorm"}
+_KERNELS = {
+    "MkldnnRnnLayer": "LSTM",
+    "CudnnRnn": "RNN",
+    "MiopenRnn": "RNN",
+    "CudnnBatchNorm": "BatchNorm",
+}
+_KERNELS |= {
+    "NativeBatchNorm": "BatchNorm",
+    "NativeLayerNorm": "LayerNorm",
+    "NativeGroupNorm": "GroupNorm",
+}
 
 
 def op_name(op: str) -> str:

@@ -37,7 +37,9 @@ class Answer:
     """A truth value, or a number from 0 to 127, that a device may still be working out. The CPU's is there at once."""
 
     def __init__(self, flag: torch.Tensor | bool, *, wait: bool = False) -> None:
-        self._slot = _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait else None
+        self._slot = (
+            _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait else None
+        )
         self._number = int(flag) if self._slot is None else None
         self._process = os.getpid()  # a forked child does not inherit pinned memory
 
@@ -72,5 +74,7 @@ class Question:
             else:
                 self.value = value
                 self._unanswered.clear()  # they are older, and must not replace it
-        del self._unanswered[1:-1]  # the oldest stays, or a device that is always behind would never be heard
+        del self._unanswered[
+            1:-1
+        ]  # the oldest stays, or a device that is always behind would never be heard
         return self.value

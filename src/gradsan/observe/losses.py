@@ -20,7 +20,9 @@ class LossWatch:
     def check(self, backward: Backward) -> None:
         step = backward.call.step
         if all(map(is_finite_loss, backward.request.outputs[:1])):
-            if self.awaits_recovery and step > self._last_step:  # the program may have gone back to a checkpoint
+            if (
+                self.awaits_recovery and step > self._last_step
+            ):  # the program may have gone back to a checkpoint
                 self.awaits_recovery = False
                 self._sampler.audit_next()
             return

@@ -53,7 +53,9 @@ class Recorder:
         self.history, self.sampler, self.listener = history, sampler, listener
         self.nodes = NodeRecorder(history, sampler, self._tick, self.give_up)
         self.gradients = GradientWatch(history, sampler)
-        self.tracer = Tracer(history, sampler, self.gradients, listener.event, lambda: listener.fault("tracing"))
+        self.tracer = Tracer(
+            history, sampler, self.gradients, listener.event, lambda: listener.fault("tracing")
+        )
         self.optimizers, self.steps = Optimizers(history), StepCounter()
         self.active = False
         self.wants_step_begins = True
@@ -76,12 +78,18 @@ class Recorder:
         callbacks = (Recorder.backward_begins, Recorder.backward_ends, self.nodes.note)
         parts: dict[str, Callable[[], object]] = {
             "stay hidden from torch.compile": lambda: compiler.hide(*callbacks, required=True),
-            "tell where nodes are made": lambda: self._origins.install(self.nodes.note, self.nodes.may_be_deep, undo),
+            "tell where nodes are made": lambda: self._origins.install(
+                self.nodes.note, self.nodes.may_be_deep, undo
+            ),
             "record less in loops": lambda: self.nodes.repeats.use(self._origins, undo),
-            "see backward calls, so it will find nothing": lambda: calls.observe_backward(self, undo),
+            "see backward calls, so it will find nothing": lambda: calls.observe_backward(
+                self, undo
+            ),
             "see optimizers": lambda: optimizers.observe(self, undo),
             "see a GradScaler": lambda: self.gradients.install(undo),
-            "see new parameters": lambda: calls.observe_parameters(self._parameter_made, undo) if parameters else None,
+            "see new parameters": lambda: (
+                calls.observe_parameters(self._parameter_made, undo) if parameters else None
+            ),
             "see DDP": lambda: replicas.observe(self._wrapped, undo) if wrappers else None,
             "trace": self.tracer.install,
         }
@@ -157,9 +165,20 @@ class Recorder:
         else:
             self.sampler.threads.add(threading.get_ident())
             step = self._step_of(stack, request.accumulates)
-        call = Call(history.begun, step, stack, request.accumulates, request.retains, request.creates, library, nested)
+        call = Call(
+            history.begun,
+            step,
+            stack,
+            request.accumulates,
+            request.retains,
+            request.creates,
+            library,
+            nested,
+        )
         call.thread, call.cell = threading.get_ident(), self.cell
-        call.top_sequence = (workers.top_sequence if self.sampler.has_workers else nodes.top_sequence)(request.outputs)
+        call.top_sequence = (
+            workers.top_sequence if self.sampler.has_workers else nodes.top_sequence
+        )(request.outputs)
         return Backward(call, request, frame)
 
     def _step_of(self, stack: Stack, accumulates: bool) -> int:
@@ -176,8 +195,14 @@ class Recorder:
         self.gradients.call_begins(call)
         if not call.nested:
             self._losses.check(backward)
-        is_doubtful = not call.nested and bool(history.calls) and sampler.doubts(call, history.calls[-1])
-        if (bool(self._running[-1].numbers) if call.nested else sampler.walks(call)) or self.releasing or is_doubtful:
+        is_doubtful = (
+            not call.nested and bool(history.calls) and sampler.doubts(call, history.calls[-1])
+        )
+        if (
+            (bool(self._running[-1].numbers) if call.nested else sampler.walks(call))
+            or self.releasing
+            or is_doubtful
+        ):
             with nodes.unobserved():
                 backward.walk(history)
                 sampler.budget.spend(len(backward.numbers))
@@ -250,7 +275,9 @@ class Recorder:
         try:
             if self.active:
                 with nodes.hidden_from_modes():
-                    replica = Replica(id(wrapper), stacks.caller(frame)[0], *replicas.describe(wrapper))
+                    replica = Replica(
+                        id(wrapper), stacks.caller(frame)[0], *replicas.describe(wrapper)
+                    )
                     replica.sizes = replicas.sizes_of(wrapper)
                     replica.group = replicas.group_of(wrapper)
                     replica.methods = module_calls.methods_of(wrapper.get_submodule("module"))
@@ -295,8 +322,12 @@ class Recorder:
             if not stacks.users_files.get(frame.f_code.co_filename):
                 while not stacks.is_users_frame(frame) and frame.f_back is not None:
                     frame = frame.f_back
-            number = self.optimizers.number(optimizer)  # it may have been built before the watching began
-            self._log.append((number, frame.f_code, frame.f_lasti, next_sequence(), self.history.begun))
+            number = self.optimizers.number(
+                optimizer
+            )  # it may have been built before the watching began
+            self._log.append(
+                (number, frame.f_code, frame.f_lasti, next_sequence(), self.history.begun)
+            )
             if not self.sampler.batch or len(self._log) > 4 * BATCH:
                 self.catch_up()
             if self.wants_step_begins:
@@ -323,15 +354,32 @@ class Recorder:
 
     def _note_call(self, alike: Call, span: Span, sequence: int) -> None:
         span.step = step = self._step_of(alike.stack, alike.accumulates)
-        call = Call(span.index, step, alike.stack, alike.accumulates, library=alike.library, thread=alike.thread)
-        call.cell, call.top_sequence, call.sequences = self.cell, sequence, range(sequence, sequence)
+        call = Call(
+            span.index,
+            step,
+            alike.stack,
+            alike.accumulates,
+            library=alike.library,
+            thread=alike.thread,
+        )
+        call.cell, call.top_sequence, call.sequences = (
+            self.cell,
+            sequence,
+            range(sequence, sequence),
+        )
         self.history.calls.append(call)
         self.sampler.count(call)
 
-    def _note_update(self, optimizer: int, code: CodeType, instruction: int, sequence: int, before: int) -> None:
+    def _note_update(
+        self, optimizer: int, code: CodeType, instruction: int, sequence: int, before: int
+    ) -> None:
         history = self.history
         update = Update(
-            optimizer, before, self.steps.note_update(optimizer), stacks.site_at(code, instruction), sequence
+            optimizer,
+            before,
+            self.steps.note_update(optimizer),
+            stacks.site_at(code, instruction),
+            sequence,
         )
         history.updates.append(update)
         history.update_count += 1
@@ -340,7 +388,9 @@ class Recorder:
             self.listener.event(update)
 
     def _tick(self, frame: FrameType) -> None:
-        if self.active and self.lock.acquire(blocking=False):  # inside an op, where PyTorch may hold locks of its own
+        if self.active and self.lock.acquire(
+            blocking=False
+        ):  # inside an op, where PyTorch may hold locks of its own
             try:
                 self.catch_up()
                 self.listener.event(LongForward(self.nodes.made_in_span), frame)

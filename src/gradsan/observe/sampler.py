@@ -77,7 +77,9 @@ class Sampler:
     @property
     def has_other_thread(self) -> bool:
         """Whether one that has made nodes is still alive."""
-        alive = () if self.is_single_threaded else (thread.ident for thread in threading.enumerate())
+        alive = (
+            () if self.is_single_threaded else (thread.ident for thread in threading.enumerate())
+        )
         return len(self.threads.intersection(alive)) > 1
 
     def note_novelty(self) -> None:
@@ -108,7 +110,9 @@ class Sampler:
         return True
 
     def note_long_forward(self, nodes: int) -> None:
-        self.whole_stacks = nodes < _LONGEST_EXACT_FORWARD or (self.every_step and self.notes_modules)
+        self.whole_stacks = nodes < _LONGEST_EXACT_FORWARD or (
+            self.every_step and self.notes_modules
+        )
         self.skips_calls = False
 
     def walk_in(self, step: int) -> None:
@@ -126,7 +130,9 @@ class Sampler:
         runs = self.runs[call.stack] = self.runs[call.stack] + 1
         third, rest = divmod(runs, 3)
         is_doubled = not rest and third > 1 and third & (third - 1) == 0
-        is_covered = runs > WALK_EVERY and call.step < 2 * runs  # the routine walks meet a line that runs this often
+        is_covered = (
+            runs > WALK_EVERY and call.step < 2 * runs
+        )  # the routine walks meet a line that runs this often
         if runs < FIRST_RUNS or (is_doubled and not is_covered and self.budget.has_room):
             self._is_walk_due = True
             self._is_trace_due |= runs < FIRST_RUNS or third.bit_length() % 2 == 1
@@ -135,7 +141,9 @@ class Sampler:
         self.count(call)
         step = call.step
         self._is_walk_due |= step >= max(self._audited, self._routine_walk) + WALK_EVERY
-        self._is_trace_due |= self._is_walk_due and step > self._trace_until + TRACE_EVERY - WALK_EVERY
+        self._is_trace_due |= (
+            self._is_walk_due and step > self._trace_until + TRACE_EVERY - WALK_EVERY
+        )
         if self._is_walk_due:
             self._routine_walk = step
             self._walk_until = max(self._walk_until, step + 1)
@@ -171,13 +179,17 @@ class Sampler:
         self.may_batch &= not call.nested and self.is_single_threaded
         runs = self.runs[call.stack]
         settled = runs >= SETTLED_RUNS and call.step > self._walk_until and not call.retains
-        self.batch = min(BATCH, runs // 3) if self.may_batch and settled and live_spans < _MANY_SPANS else 0
+        self.batch = (
+            min(BATCH, runs // 3) if self.may_batch and settled and live_spans < _MANY_SPANS else 0
+        )
         if self._requested:
             self.batch = max(min(self.batch, min(self._requested) - call.step - 1), 0)
         # A leak is counted by its recorded nodes, so all are recorded if there may be one.
         few = live_spans < min(_MANY_SPANS, call.index) and live_spans <= self._most_spans
         self._most_spans = max(self._most_spans, live_spans) if live_spans < _MANY_SPANS else 0
-        self.learns_calls = self.is_single_threaded and not (call.nested or self.has_workers or self.every_step)
+        self.learns_calls = self.is_single_threaded and not (
+            call.nested or self.has_workers or self.every_step
+        )
         self._may_skip = few and self.learns_calls
 
     def prepare_trace(self) -> None:
@@ -189,8 +201,14 @@ class Sampler:
         self.budget.spend(MOST_TRACED_OPS - self.ops_left)
         self.allowance -= (MOST_TRACED_OPS - self.ops_left) * (call.index > 0) + _OPS_PER_CALL
         self.ops_left = MOST_TRACED_OPS
-        again = self._in_step[call.stack] > FIRST_RUNS and call.step == self._step  # an inner loop of grad() calls
-        traces = self.every_step or self.allowance > 0 or (self._is_ahead(call, self._trace_until) and not again)
+        again = (
+            self._in_step[call.stack] > FIRST_RUNS and call.step == self._step
+        )  # an inner loop of grad() calls
+        traces = (
+            self.every_step
+            or self.allowance > 0
+            or (self._is_ahead(call, self._trace_until) and not again)
+        )
         if traces:
             self.batch, self._may_skip = 0, False
         return traces

@@ -25,13 +25,18 @@ def is_users_frame(frame: FrameType) -> bool:
 
 
 def nearest_users(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and (users_files.get(frame.f_code.co_filename) is False or not is_users_frame(frame)):
+    while frame is not None and (
+        users_files.get(frame.f_code.co_filename) is False or not is_users_frame(frame)
+    ):
         frame = frame.f_back
     return frame
 
 
 def site_at(code: CodeType, instruction: int) -> Site:
-    key = (id(code), instruction)  # hashing a code object reads all of it; the entry keeps the id taken
+    key = (
+        id(code),
+        instruction,
+    )  # hashing a code object reads all of it; the entry keeps the id taken
     if (known := _sites.get(key)) is None:
         if len(_sites) > _MOST_SITES:
             _sites.clear()
@@ -66,7 +71,10 @@ def users_frames(frame: FrameType | None) -> list[FrameType]:
         frame = frame.f_back
     if not frames:
         while first is not None:
-            if not is_plumbing(first.f_globals.get("__name__") or "torch") and first.f_code.co_name != RELAY:
+            if (
+                not is_plumbing(first.f_globals.get("__name__") or "torch")
+                and first.f_code.co_name != RELAY
+            ):
                 frames.append(first)
             first = first.f_back
     return frames[:DEEPEST]
@@ -115,5 +123,10 @@ def calling_library(frame: FrameType | None) -> str | None:
     return None
 
 
-_ENTRY_POINTS: tuple[str, ...] = ("torch.autograd", "torch._tensor", "torch.overrides", "torch.utils._device")
+_ENTRY_POINTS: tuple[str, ...] = (
+    "torch.autograd",
+    "torch._tensor",
+    "torch.overrides",
+    "torch.utils._device",
+)
 _ENTRY_POINTS += ("torch.autograd.grad_mode", "torch.utils._contextlib")

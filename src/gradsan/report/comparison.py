@@ -48,7 +48,9 @@ def _nearest_miss(comparison: Comparison) -> list[Entry]:
         for number, figures in enumerate(row.gradients[: comparison.updates], 1)
         if figures and 0 < figures.tolerance < 1
     ]
-    found.sort(key=lambda entry: (entry.figures.difference or 0) / entry.figures.tolerance, reverse=True)
+    found.sort(
+        key=lambda entry: (entry.figures.difference or 0) / entry.figures.tolerance, reverse=True
+    )
     return found[:1]
 
 
@@ -74,7 +76,11 @@ def _table(comparison: Comparison) -> list[text.Line]:
     found = entries(comparison)
     if not found:
         return []
-    shown = found if len(found) <= _MOST_ROWS else [*found[: _MOST_ROWS // 2], *found[-_MOST_ROWS // 2 :]]
+    shown = (
+        found
+        if len(found) <= _MOST_ROWS
+        else [*found[: _MOST_ROWS // 2], *found[-_MOST_ROWS // 2 :]]
+    )
     width = max(len("weight"), *(len(entry.name) for entry in shown))
     lines: list[text.Line] = [[(f"  {table_title(comparison)}:", "")]]
     lines.append([(f"    {'weight':{width}}   update   difference   tolerance", "dim")])
@@ -89,7 +95,9 @@ def _table(comparison: Comparison) -> list[text.Line]:
 def _places(comparison: Comparison) -> list[text.Line]:
     if not comparison.lines:
         return []
-    lines: list[text.Line] = [[("  They part at:" if comparison.same is False else "  Seen at:", "")]]
+    lines: list[text.Line] = [
+        [("  They part at:" if comparison.same is False else "  Seen at:", "")]
+    ]
     for line in comparison.lines:
         remark = f"   ({line.remark})" if line.remark else ""
         lines.append([(f"    {line.side:8}", "bold"), (place(line), "cyan"), (remark, "dim")])

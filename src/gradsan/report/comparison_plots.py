@@ -57,7 +57,9 @@ def _power(value: float | None) -> float:
 
 
 def _plot(title: str, named: list[tuple[str, Difference]], ends: tuple[str, str]) -> Plot:
-    powers = [_power(value) for _, figures in named for value in (figures.difference, figures.tolerance)]
+    powers = [
+        _power(value) for _, figures in named for value in (figures.difference, figures.tolerance)
+    ]
     low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
 
     def height(power: float) -> float:
@@ -68,16 +70,24 @@ def _plot(title: str, named: list[tuple[str, Difference]], ends: tuple[str, str]
     for position, (name, figures) in enumerate(named):
         left = LEFT + position * width
         y = height(_power(figures.difference))
-        points.append(Point(round(left + width / 2, 1), y, _label(name, figures), figures.is_beyond_tolerance))
+        points.append(
+            Point(round(left + width / 2, 1), y, _label(name, figures), figures.is_beyond_tolerance)
+        )
         line += [f"{x:.1f},{height(_power(figures.tolerance))}" for x in (left, left + width)]
-    ticks = [(height(power), share(10.0**power)) for power in range(low, high + 1, (high - low) // 6 + 1)]
+    ticks = [
+        (height(power), share(10.0**power)) for power in range(low, high + 1, (high - low) // 6 + 1)
+    ]
     return Plot(title, points, " ".join(line), ticks, ends)
 
 
 def by_update(comparison: Comparison) -> Plot | None:
     named = []
     for index in range(comparison.updates):
-        row = max(comparison.rows, key=lambda one: _nearness(_series(comparison, one)[index]), default=None)
+        row = max(
+            comparison.rows,
+            key=lambda one: _nearness(_series(comparison, one)[index]),
+            default=None,
+        )
         if row and (figures := _series(comparison, row)[index]):
             named.append((f"update {index + 1}, {row.name}", figures))
     if len(named) < 2:
@@ -93,13 +103,17 @@ def by_weight(comparison: Comparison) -> Plot | None:
             named.append((row.name, figures))
     if not named:
         return None
-    return _plot(f"By weight, in update {comparison.updates}", named, ("first weight", "last weight"))
+    return _plot(
+        f"By weight, in update {comparison.updates}", named, ("first weight", "last weight")
+    )
 
 
 def _shown_rows(comparison: Comparison) -> list[Row]:
     """In the model's order. Of very many, those that come nearest to their tolerance."""
     rows = [row for row in comparison.rows if any(_series(comparison, row))]
-    ranked = sorted(rows, key=lambda row: max(map(_nearness, _series(comparison, row))), reverse=True)
+    ranked = sorted(
+        rows, key=lambda row: max(map(_nearness, _series(comparison, row))), reverse=True
+    )
     kept = {row.name for row in ranked[:_MOST_ROWS]}
     return [row for row in rows if row.name in kept]
 
@@ -112,7 +126,9 @@ def grid(comparison: Comparison) -> list[tuple[str, list[Cell]]]:
     found = []
     for row in _shown_rows(comparison):
         series = _series(comparison, row)
-        found.append((row.name, [_cell(number, series[number - 1]) for number in shown_updates(comparison)]))
+        found.append(
+            (row.name, [_cell(number, series[number - 1]) for number in shown_updates(comparison)])
+        )
     return found
 
 
@@ -121,5 +137,9 @@ def _cell(update: int, figures: Difference | None) -> Cell:
         return Cell(f"update {update}: nothing to compare", "none")
     nearness = _nearness(figures)
     if figures.is_beyond_tolerance:
-        return Cell(_label(f"update {update}", figures), "far" if nearness > 10 else "beyond", figures)
-    return Cell(_label(f"update {update}", figures), "near" if nearness > 0.1 else "within", figures)
+        return Cell(
+            _label(f"update {update}", figures), "far" if nearness > 10 else "beyond", figures
+        )
+    return Cell(
+        _label(f"update {update}", figures), "near" if nearness > 0.1 else "within", figures
+    )

@@ -17,7 +17,12 @@ NEEDS_LAYOUT = "Pictures need pygraphviz. Install Graphviz with its headers, and
 _WIDTH, _NARROW = 42, 20
 """The characters in a line of a box; the second for a phone, on which two boxes should fit side by side."""
 _RED, _GREY = "#b3261e", "#59636e"
-_WORDS = {"freed": "SAVES FREED", "modified": "SAVE OVERWRITTEN", "shared": "SHARED", "fails": "FAILS HERE"}
+_WORDS = {
+    "freed": "SAVES FREED",
+    "modified": "SAVE OVERWRITTEN",
+    "shared": "SHARED",
+    "fails": "FAILS HERE",
+}
 _WORDS |= {"nan": "NOT FINITE FROM HERE"}
 _LOOKS = {  # later ones win, and each differs in more than colour
     "leaf": {"shape": "ellipse", "fillcolor": "#ddf0ff", "margin": "0.02,0.02"},
@@ -83,12 +88,19 @@ def _label(box: Box, *, narrow: bool) -> str:
         where.append(box.source)
     notes = _broken(box.remark, width)
     if "event" not in box.marks:
-        notes[:0] = _broken(", ".join(word for mark, word in _WORDS.items() if mark in box.marks), width)
+        notes[:0] = _broken(
+            ", ".join(word for mark, word in _WORDS.items() if mark in box.marks), width
+        )
     title = _broken(box.title, width - 4)
     rows = [f"<i>{_text(box.band)}</i>"] if narrow and box.band else []
-    rows += [f'<font point-size="{11 if narrow else 13}"><b>{_text(line)}</b></font>' for line in title or [""]]
+    rows += [
+        f'<font point-size="{11 if narrow else 13}"><b>{_text(line)}</b></font>'
+        for line in title or [""]
+    ]
     rows += map(_text, _wrapped(facts, width))
-    rows += [f'<font color="{_GREY}">{_text(line, width)}</font>' for line in _wrapped(where, width)]
+    rows += [
+        f'<font color="{_GREY}">{_text(line, width)}</font>' for line in _wrapped(where, width)
+    ]
     rows += [f'<font color="{_RED}"><b>{_text(note)}</b></font>' for note in notes]
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
@@ -118,7 +130,11 @@ def _edge(arrow: Arrow) -> str:
 
 def to_dot(picture: Picture, *, caption: bool = True, narrow: bool = False) -> str:
     font = 'fontname="DejaVu Sans,Verdana,sans-serif" fontsize="10"'
-    words = "<br/>".join(_text(line, 200) for line in textwrap.wrap(picture.caption, 80)) if caption else ""
+    words = (
+        "<br/>".join(_text(line, 200) for line in textwrap.wrap(picture.caption, 80))
+        if caption
+        else ""
+    )
     spacing = 'nodesep="0.1" pad="0.03"' if narrow else 'nodesep="0.3" pad="0.15"'
     nodes = [_node(index, box, narrow=narrow) for index, box in enumerate(picture.boxes)]
     rows = [
@@ -141,7 +157,9 @@ def to_dot(picture: Picture, *, caption: bool = True, narrow: bool = False) -> s
             f't{number} -> b{top} [style="invis"]',
             "}",
         ]
-    rows += [f't{n - 1} -> t{n} [style="invis" constraint="false"]' for n in range(1, len(bands))]  # left to right
+    rows += [
+        f't{n - 1} -> t{n} [style="invis" constraint="false"]' for n in range(1, len(bands))
+    ]  # left to right
     rows += map(_edge, picture.arrows)
     return "digraph gradsan {\n" + "".join(f"  {row}\n" for row in rows) + "}\n"
 

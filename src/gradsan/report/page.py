@@ -18,7 +18,9 @@ from gradsan.report import comparison as comparison_text
 from gradsan.report import comparison_plots, dot, glossary, plots, tables, text
 
 _MOST_BOXES = 200
-_WORD = Markup('<span class="unbroken"><button class="word" popovertarget="{}">{}</button>{}</span>')
+_WORD = Markup(
+    '<span class="unbroken"><button class="word" popovertarget="{}">{}</button>{}</span>'
+)
 _STYLES = ("page.css", "views.css")
 _SCRIPTS = ("viewport.js", "search.js", "details.js", "page.js")
 
@@ -62,9 +64,15 @@ def _drawings(picture: Picture, name: str = "main") -> Iterator[tuple[str, Marku
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(
-        loader=loader, autoescape=True, finalize=_printable, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=loader,
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
-    environment.filters.update(prose=_prose, as_data=dataclasses.asdict, drawings=lambda one: list(_drawings(one)))
+    environment.filters.update(
+        prose=_prose, as_data=dataclasses.asdict, drawings=lambda one: list(_drawings(one))
+    )
     environment.filters.update(explained=_explained, anchor=_anchor)
     styles = [loader.get_source(environment, name)[0] for name in _STYLES]
     scripts = [loader.get_source(environment, name)[0] for name in _SCRIPTS]
@@ -73,8 +81,17 @@ def _template() -> jinja2.Template:
         "js": Markup("\n".join(['"use strict";', *scripts])),
         "meanings": glossary.MEANINGS,
     }
-    helpers = {"dot": dot, "text": text, "tables": tables, "plots": plots, "count": count, "listing": listing}
-    environment.globals.update(assets, **helpers)  # a template's own globals do not reach what an included one imports
+    helpers = {
+        "dot": dot,
+        "text": text,
+        "tables": tables,
+        "plots": plots,
+        "count": count,
+        "listing": listing,
+    }
+    environment.globals.update(
+        assets, **helpers
+    )  # a template's own globals do not reach what an included one imports
     return environment.get_template("page.html")
 
 
@@ -89,7 +106,11 @@ def _ending(report: Report) -> str:
     if status is None:
         return "It had not ended when this report was written."
     steps = f" after {count(report.steps, 'step')}" * bool(report.steps)
-    return f"It was stopped by signal {-status}{steps}." if status < 0 else f"It ended with status {status}{steps}."
+    return (
+        f"It was stopped by signal {-status}{steps}."
+        if status < 0
+        else f"It ended with status {status}{steps}."
+    )
 
 
 def _comparison_page(comparison: Comparison) -> str:
@@ -105,11 +126,15 @@ def report_page(report: Report) -> str:
     title = f"{command}: {summary}" if command else summary
     seen = [text.plain([line]).removeprefix("gradsan: ") for line in text.seen_lines(report)]
     ending = _ending(report)
-    return _template().render(title=title, summary=summary, command=command, ending=ending, seen=seen, report=report)
+    return _template().render(
+        title=title, summary=summary, command=command, ending=ending, seen=seen, report=report
+    )
 
 
 def picture_page(picture: Picture) -> str:
-    return _template().render(title="autograd graph", summary="autograd graph", report=None, picture=picture)
+    return _template().render(
+        title="autograd graph", summary="autograd graph", report=None, picture=picture
+    )
 
 
 def finding_fragment(finding: Finding) -> str:

@@ -33,19 +33,28 @@ def _plot(title: str, series: dict[str, list[tuple[int, float]]], ticks: dict[in
     curves = [
         Curve(
             name,
-            " ".join(f"{_between(x, across, LEFT, RIGHT)},{_between(y, up, BOTTOM, TOP)}" for x, y in points),
+            " ".join(
+                f"{_between(x, across, LEFT, RIGHT)},{_between(y, up, BOTTOM, TOP)}"
+                for x, y in points
+            ),
             round(100 * i / max(len(series) - 1, 1)),
         )
         for i, (name, points) in enumerate(series.items())
     ]
-    return Plot(title, curves, across, [(_between(y, up, BOTTOM, TOP), label) for y, label in ticks.items()])
+    return Plot(
+        title, curves, across, [(_between(y, up, BOTTOM, TOP), label) for y, label in ticks.items()]
+    )
 
 
 def growth(points: list[tuple[int, int]]) -> Plot | None:
     if len(points) < 2:
         return None
     top = max(nodes for _, nodes in points)
-    return _plot("nodes held", {"nodes held": [(step, nodes) for step, nodes in points]}, {0: "0", top: f"{top:,}"})
+    return _plot(
+        "nodes held",
+        {"nodes held": [(step, nodes) for step, nodes in points]},
+        {0: "0", top: f"{top:,}"},
+    )
 
 
 def norms(gradients: Gradients) -> Plot | None:
@@ -53,7 +62,11 @@ def norms(gradients: Gradients) -> Plot | None:
     names = [row.name for row in gradients.rows if row.name in sampled]
     names = [*names[: -1 : len(names) // _MOST_LINES + 1], *names[-1:]]
     series = {
-        name: [(s.step, math.log10(s.norms[name])) for s in gradients.samples if 0 < s.norms.get(name, 0) < math.inf]
+        name: [
+            (s.step, math.log10(s.norms[name]))
+            for s in gradients.samples
+            if 0 < s.norms.get(name, 0) < math.inf
+        ]
         for name in names
     }
     series = {name: points for name, points in series.items() if len(points) > 1}
@@ -61,4 +74,8 @@ def norms(gradients: Gradients) -> Plot | None:
         return None
     low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
     stride = (high - low) // 6 + 1
-    return _plot("gradient norm", series, {power: f"1e{power}" for power in range(low, high + stride, stride)})
+    return _plot(
+        "gradient norm",
+        series,
+        {power: f"1e{power}" for power in range(low, high + stride, stride)},
+    )

@@ -18,7 +18,9 @@ from gradsan.source.files import SourceFile
 
 Json = dict[str, Any]
 _ROOT = "SRCROOT"
-_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
 _LONGEST_DESCRIPTION = 1000
 """GitHub allows 1,024 characters."""
 
@@ -40,7 +42,9 @@ def _rule(kind: str, manual: str) -> Json:
         "id": kind,
         "name": kind.title().replace("-", ""),
         "shortDescription": _message(textwrap.shorten(short, _LONGEST_DESCRIPTION)),
-        "fullDescription": _message(textwrap.shorten(f"{short} {explanation}", _LONGEST_DESCRIPTION)),
+        "fullDescription": _message(
+            textwrap.shorten(f"{short} {explanation}", _LONGEST_DESCRIPTION)
+        ),
         "help": {"text": help_text, "markdown": help_text},
     }
 
@@ -70,9 +74,17 @@ class _Writer:
 
     def location(self, site: Site) -> Json:
         region = {"startLine": max(site.line, 1)}
-        if (source := self.source(site.file)) and site.column is not None and site.end_line and site.end_column:
+        if (
+            (source := self.source(site.file))
+            and site.column is not None
+            and site.end_line
+            and site.end_column
+        ):
             region["startColumn"] = source.characters(site.line, site.column) + 1
-            region |= {"endLine": site.end_line, "endColumn": source.characters(site.end_line, site.end_column) + 1}
+            region |= {
+                "endLine": site.end_line,
+                "endColumn": source.characters(site.end_line, site.end_column) + 1,
+            }
         return {"physicalLocation": {"artifactLocation": _artifact(site.file), "region": region}}
 
     def fix(self, fix: Fix) -> Json | None:
@@ -82,11 +94,16 @@ class _Writer:
             if (source := self.source(file)) is None or files.digest(source.text) != digest:
                 return None
             replacements = [
-                {"deletedRegion": _region(source, edit.start, edit.end), "insertedContent": {"text": edit.text}}
+                {
+                    "deletedRegion": _region(source, edit.start, edit.end),
+                    "insertedContent": {"text": edit.text},
+                }
                 for edit in patch.edits
                 if edit.file == file
             ]
-            changes += [{"artifactLocation": _artifact(file), "replacements": replacements}] * bool(replacements)
+            changes += [{"artifactLocation": _artifact(file), "replacements": replacements}] * bool(
+                replacements
+            )
         words = f"{fix.summary} {fix.effect} This edit is unchecked: gradsan fix tries it."
         return {"description": _message(words), "artifactChanges": changes} if changes else None
 
@@ -116,18 +133,33 @@ class _Writer:
 
 def _region(source: SourceFile, start: int, end: int) -> Json:
     (line, column), (end_line, end_column) = source.position(start), source.position(end)
-    return {"startLine": line, "startColumn": column + 1, "endLine": end_line, "endColumn": end_column + 1}
+    return {
+        "startLine": line,
+        "startColumn": column + 1,
+        "endLine": end_line,
+        "endColumn": end_column + 1,
+    }
 
 
 def to_sarif(report: Report, manual: Callable[[str], str]) -> str:
     """`manual` gives the manual page of a kind."""
-    rules = [_rule(kind, manual(kind)) for kind in dict.fromkeys(finding.kind for finding in report.findings)]
+    rules = [
+        _rule(kind, manual(kind))
+        for kind in dict.fromkeys(finding.kind for finding in report.findings)
+    ]
     version = {"version": report.versions["gradsan"]} if "gradsan" in report.versions else {}
     nothing = ["nothing was watched"] * (not report.processes)
-    notifications = [{"message": _message(one)} for one in text.caveats(report) + report.notices + nothing]
+    notifications = [
+        {"message": _message(one)} for one in text.caveats(report) + report.notices + nothing
+    ]
     run = {
         "tool": {"driver": {"name": "gradsan", **version, "rules": rules}},
-        "invocations": [{"executionSuccessful": bool(report.processes), "toolExecutionNotifications": notifications}],
+        "invocations": [
+            {
+                "executionSuccessful": bool(report.processes),
+                "toolExecutionNotifications": notifications,
+            }
+        ],
         "originalUriBaseIds": {_ROOT: {"uri": Path.cwd().as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "results": list(map(_Writer(report).result, report.findings)),

@@ -34,10 +34,18 @@ def load_json(path: str, largest: int, what: str) -> object:
 
 def load_report(path: str) -> Report:
     value = load_json(path, LARGEST_REPORT, "report")
-    if not isinstance(value, dict) or type(value.get("schema")) is not int or "findings" not in value:
-        raise UsageError(f"{path} is not a gradsan report: it needs the keys 'schema' and 'findings'")
+    if (
+        not isinstance(value, dict)
+        or type(value.get("schema")) is not int
+        or "findings" not in value
+    ):
+        raise UsageError(
+            f"{path} is not a gradsan report: it needs the keys 'schema' and 'findings'"
+        )
     if value["schema"] > SCHEMA:
-        raise UsageError(f"{path} has schema {value['schema']}, and this gradsan reads up to {SCHEMA}: upgrade gradsan")
+        raise UsageError(
+            f"{path} has schema {value['schema']}, and this gradsan reads up to {SCHEMA}: upgrade gradsan"
+        )
     try:
         return decode(Report, value)
     except ValueError as error:
@@ -102,7 +110,10 @@ def put(staged: str, path: str) -> None:
     if not has_other_names(path):
         os.replace(staged, path)
         return
-    with open(staged, "rb") as source, open(path, "r+b") as target:  # it keeps its blocks, in case the disk is full
+    with (
+        open(staged, "rb") as source,
+        open(path, "r+b") as target,
+    ):  # it keeps its blocks, in case the disk is full
         shutil.copyfileobj(source, target)
         target.truncate()
     os.unlink(staged)

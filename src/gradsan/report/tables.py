@@ -10,7 +10,13 @@ from gradsan.model.words import dimensions, size
 from gradsan.report.text import Line, plain
 
 _ROWS_IN_TEXT, _ROWS_IN_NOTE = 8, 5
-_SLOTS = {"self": "input", "result": "result", "mat1": "input", "mat2": "second input", "other": "second input"}
+_SLOTS = {
+    "self": "input",
+    "result": "result",
+    "mat1": "input",
+    "mat2": "second input",
+    "other": "second input",
+}
 
 
 class Fold(NamedTuple):
@@ -56,7 +62,12 @@ def _cells(row: Row, total: int) -> list[str]:
 def _table(title: str, columns: list[str], rows: list[Row], total: int, most: int) -> Table:
     """For rows that add up to the total."""
     if len(rows) <= most + 1:
-        return Table(title, columns, [_cells(row, total) for row in rows], [row.bytes / max(total, 1) for row in rows])
+        return Table(
+            title,
+            columns,
+            [_cells(row, total) for row in rows],
+            [row.bytes / max(total, 1) for row in rows],
+        )
     rest = Row(f"{len(rows) - most:,} more", sum(row.bytes for row in rows[most:]))
     fold = Fold(_cells(rest, total), [_cells(row, total) for row in rows[most:]])
     return _table(title, columns, rows[:most], total, most)._replace(fold=fold)
@@ -97,8 +108,19 @@ def memory_tables(memory: Memory, most: int) -> list[Table]:
         _overlapping(repeated, ["modules", "saved", "share", ""], memory.repeated, total, most),
         _table(by_module, _columns("module"), memory.by_module, total, most),
         _table("By op", _columns("op"), memory.by_op, total, most),
-        _overlapping(checkpointing, ["module", "released", "share", ""], memory.checkpointing, total, most // 2),
-        Table("Still held after the backward pass", ["variable", "held", ""], [*map(_outliving, memory.outliving)], []),
+        _overlapping(
+            checkpointing,
+            ["module", "released", "share", ""],
+            memory.checkpointing,
+            total,
+            most // 2,
+        ),
+        Table(
+            "Still held after the backward pass",
+            ["variable", "held", ""],
+            [*map(_outliving, memory.outliving)],
+            [],
+        ),
     ]
     return [table for table in tables if table.rows]
 
@@ -117,7 +139,9 @@ def _layer(row: Layer) -> list[str]:
     name = f"{row.name} ({row.kind})" if row.kind != row.name else row.name
     remarks = [row.mark]
     if row.reason:
-        remarks.append(row.reason if row.reason in (FROZEN, NOT_FINITE) else f"no gradient: {row.reason}")
+        remarks.append(
+            row.reason if row.reason in (FROZEN, NOT_FINITE) else f"no gradient: {row.reason}"
+        )
     if row.stuck:
         remarks.append(f"did not move: {row.stuck}")
     numbers = [_number(row.norm, ".2e"), _number(row.update, ".1e"), _number(row.zeros, ".0%")]
@@ -136,7 +160,9 @@ def gradients_table(gradients: Gradients) -> Table:
     if len(frozen) < 2:
         return Table("", columns, list(map(_layer, gradients.rows)), [])
     others = [_layer(row) for row in gradients.rows if row.reason != FROZEN]
-    return Table("", columns, others, [], Fold([f"{len(frozen):,} frozen layers", "", "", "", ""], frozen))
+    return Table(
+        "", columns, others, [], Fold([f"{len(frozen):,} frozen layers", "", "", "", ""], frozen)
+    )
 
 
 def _lines(table: Table) -> list[Line]:
@@ -160,7 +186,9 @@ def lines_of(view: Memory | Gradients) -> list[Line]:
         for table in memory_tables(view, _ROWS_IN_TEXT):
             lines += _lines(table)
     else:
-        lines = [[(sentence, "bold yellow" if view.problem else "bold")] for sentence in view.conclusions]
+        lines = [
+            [(sentence, "bold yellow" if view.problem else "bold")] for sentence in view.conclusions
+        ]
         if view.rows:
             lines += [[(gradients_caption(view), "")], [], *_lines(gradients_table(view))]
     for note in view.notes:
@@ -175,10 +203,26 @@ def as_text(view: Memory | Gradients) -> str:
 
 
 def of_report(report: Report) -> list[Line]:
-    return [line for view in (report.memory, report.gradients) if view for line in [[], *lines_of(view)]]
+    return [
+        line for view in (report.memory, report.gradients) if view for line in [[], *lines_of(view)]
+    ]
 
 
 def out_of_memory_note(memory: Memory) -> str:
     table = _table("", _columns("line"), memory.by_line, memory.saved_bytes, _ROWS_IN_NOTE)
-    lines: list[Line] = [[], [(f"gradsan: {memory_headline(memory)}", "")], *(_lines(table) if table.rows else [])]
-    return plain([*lines, [("`gradsan memory` with a smaller batch shows the modules, and what to checkpoint.", "")]])
+    lines: list[Line] = [
+        [],
+        [(f"gradsan: {memory_headline(memory)}", "")],
+        *(_lines(table) if table.rows else []),
+    ]
+    return plain(
+        [
+            *lines,
+            [
+                (
+                    "`gradsan memory` with a smaller batch shows the modules, and what to checkpoint.",
+                    "",
+                )
+            ],
+        ]
+    )

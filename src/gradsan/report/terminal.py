@@ -10,7 +10,9 @@ from gradsan.report.text import DIFF_STYLES, Line, plain, printable
 
 def show(lines: list[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stderr
-    with suppress(OSError):  # a closed pipe or a full disk must not cost the exit status or the JSON
+    with suppress(
+        OSError
+    ):  # a closed pipe or a full disk must not cost the exit status or the JSON
         if stream.isatty() and importlib.util.find_spec("rich"):
             from rich.console import Console
             from rich.text import Text
@@ -20,7 +22,11 @@ def show(lines: list[Line], stream: TextIO | None = None) -> None:
                 console.print(Text.assemble(*((printable(piece), style) for piece, style in line)))
         else:
             encoding = stream.encoding or "utf-8"
-            print(plain(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+            print(
+                plain(lines).encode(encoding, "backslashreplace").decode(encoding),
+                file=stream,
+                flush=True,
+            )
 
 
 def status(line: str) -> None:

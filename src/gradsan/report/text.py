@@ -18,17 +18,26 @@ DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
 def printable(text: str) -> str:
     """Control characters in the user's text must not reach the terminal."""
     return "".join(
-        " " if c == "\t" else "\N{REPLACEMENT CHARACTER}" if unicodedata.category(c) in ("Cc", "Cs") else c
+        " "
+        if c == "\t"
+        else "\N{REPLACEMENT CHARACTER}"
+        if unicodedata.category(c) in ("Cc", "Cs")
+        else c
         for c in text
     )
 
 
 def _columns(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+    return sum(
+        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
+        for c in text
+    )
 
 
 def paragraph(label: str, text: str, style: str = "bold") -> list[Line]:
-    lines = textwrap.wrap(text, WIDTH - len(_MARGIN), break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        text, WIDTH - len(_MARGIN), break_long_words=False, break_on_hyphens=False
+    )
     return [[(f"  {label if i == 0 else '':6}", style), (line, "")] for i, line in enumerate(lines)]
 
 
@@ -40,11 +49,17 @@ def place(event: Event) -> str:
 
 
 def caption(event: Event) -> str:
-    return ", ".join(filter(None, [event.label + f" in step {event.step}" * bool(event.step), event.remark]))
+    return ", ".join(
+        filter(None, [event.label + f" in step {event.step}" * bool(event.step), event.remark])
+    )
 
 
 def site_of(finding: Finding) -> Site | None:
-    return finding.origin or finding.trigger or next((event.site for event in finding.events if event.site), None)
+    return (
+        finding.origin
+        or finding.trigger
+        or next((event.site for event in finding.events if event.site), None)
+    )
 
 
 def concise_lines(finding: Finding) -> list[Line]:
@@ -52,7 +67,9 @@ def concise_lines(finding: Finding) -> list[Line]:
     site = site_of(finding)
     where = f"{site}:{(site.column or 0) + 1}" if site else "unknown:0:0"
     inferred = " (the line is inferred)" * (finding.evidence == "inferred")
-    return [[(f"{where}: ", "bold"), (finding.kind, "bold red"), (f": {finding.message}{inferred}", "")]]
+    return [
+        [(f"{where}: ", "bold"), (finding.kind, "bold red"), (f": {finding.message}{inferred}", "")]
+    ]
 
 
 def _events(events: list[Event]) -> list[Line]:
@@ -66,7 +83,10 @@ def _events(events: list[Event]) -> list[Line]:
             (f"{step:{width + 3}}" if width else "", "dim"),
             (place(event), "cyan"),
         ]
-        inline = not event.underline and sum(len(piece) for piece, _ in line) + len(event.source) + 3 <= WIDTH
+        inline = (
+            not event.underline
+            and sum(len(piece) for piece, _ in line) + len(event.source) + 3 <= WIDTH
+        )
         lines.append([*line, ("   " + event.source, "")] if inline and event.source else line)
         if event.source and not inline:
             lines.append([("      " + event.source, "")])
@@ -80,7 +100,11 @@ def _events(events: list[Event]) -> list[Line]:
 
 
 def _fix(label: str, fix: Fix, *, with_edit: bool) -> list[Line]:
-    lines = paragraph(label, fix.summary if fix.patches and with_edit else f"{fix.summary} {fix.effect}", "bold green")
+    lines = paragraph(
+        label,
+        fix.summary if fix.patches and with_edit else f"{fix.summary} {fix.effect}",
+        "bold green",
+    )
     if fix.patches and with_edit:
         for i, row in enumerate(fix.patches[0].preview):
             shown = row[2:] + ("   (unchecked edit)" if i == 0 else "") if row[:1] == "@" else row
@@ -91,18 +115,25 @@ def _fix(label: str, fix: Fix, *, with_edit: bool) -> list[Line]:
 
 def notes_of(finding: Finding) -> list[str]:
     inferred = f"That the cause lies at {finding.origin} is inferred, not observed."
-    return [inferred] * (finding.evidence == "inferred" and finding.origin is not None) + finding.notes
+    return [inferred] * (
+        finding.evidence == "inferred" and finding.origin is not None
+    ) + finding.notes
 
 
 def finding_lines(finding: Finding) -> list[Line]:
     style = "bold red" if finding.severity == "error" else "bold yellow"
-    lines: list[Line] = [[(f"{finding.severity}[{finding.kind}]", style), (f": {finding.message}", "bold")], []]
+    lines: list[Line] = [
+        [(f"{finding.severity}[{finding.kind}]", style), (f": {finding.message}", "bold")],
+        [],
+    ]
     lines += [*_events(finding.events), []] if finding.events else []
     lines += paragraph("why", finding.why)
     for i, fix in enumerate(finding.fixes):
         lines += _fix("or" if i else "fix", fix, with_edit=i == 0 or fix.rival)
     lines += paragraph("not", finding.avoid, "bold red")
-    ranks = [f"On {'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(map(str, finding.ranks), 16)}."]
+    ranks = [
+        f"On {'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(map(str, finding.ranks), 16)}."
+    ]
     for note in notes_of(finding) + ranks * bool(finding.ranks):
         lines += paragraph("note", note)
     return [*lines, [], [(f"  more: gradsan explain {finding.kind}", "dim")]]
@@ -111,16 +142,24 @@ def finding_lines(finding: Finding) -> list[Line]:
 def caveats(report: Report) -> list[str]:
     """Why a lack of findings may not mean that all is well. Notices say so too."""
     crash, status = report.crash, report.exit_status
-    if not report.processes or (crash.diagnosed if crash else status and any(one.raises for one in report.findings)):
+    if not report.processes or (
+        crash.diagnosed if crash else status and any(one.raises for one in report.findings)
+    ):
         return []
     if crash and crash.error != "KeyboardInterrupt":
         return [f"the run crashed{f' at {crash.site}' * bool(crash.site)} with {crash.error}"]
-    ended = f"was stopped by signal {-status}" if status and status < 0 else f"ended with status {status}"
+    ended = (
+        f"was stopped by signal {-status}"
+        if status and status < 0
+        else f"ended with status {status}"
+    )
     return [f"the run {ended}"] * bool(status) + too_short(report.steps, report.too_short_for)
 
 
 def too_short(steps: int, kinds: list[str]) -> list[str]:
-    return [f"a run of {count(steps, 'step')} is too short to rule out {listing(kinds, len(kinds))}"] * bool(kinds)
+    return [
+        f"a run of {count(steps, 'step')} is too short to rule out {listing(kinds, len(kinds))}"
+    ] * bool(kinds)
 
 
 def _weights_sentence(weights: Weights, steps: int) -> str:
@@ -147,7 +186,11 @@ def _standstill(report: Report) -> str | None:
 def stop_sentence(report: Report) -> str:
     steps = report.stopped_after or 0
     sentence = f"--steps stopped the program after {count(steps, 'step')}"
-    return sentence if report.steps <= steps else f"{sentence}, accumulated from {report.steps:,} batches"
+    return (
+        sentence
+        if report.steps <= steps
+        else f"{sentence}, accumulated from {report.steps:,} batches"
+    )
 
 
 def stop_lines(report: Report) -> list[Line]:
@@ -169,10 +212,11 @@ def seen_lines(report: Report) -> list[Line]:
 
 def summary_line(report: Report) -> Line:
     if not report.processes and report.command:
+        advice = "No process imported torch with gradsan's start-up hook; python -E, -I, -S or a new PYTHONPATH skip it."
         advice = (
-            "No process imported torch with gradsan's start-up hook; python -E, -I, -S or a new PYTHONPATH skip it."
+            "The program may have failed before it imported torch. " * bool(report.exit_status)
+            + advice
         )
-        advice = "The program may have failed before it imported torch. " * bool(report.exit_status) + advice
         advice = "" if report.notices else advice
         return [("gradsan: NOTHING WAS WATCHED. ", "bold red"), (advice, "")]
     errors = sum(finding.severity == "error" for finding in report.findings)
@@ -188,7 +232,11 @@ def summary_line(report: Report) -> Line:
     if not parts and (report.notices or report.exit_status):
         found += " in the part that was checked"
     watched = f"{count(report.backward_calls, 'backward call')} in {count(report.processes, 'process', 'processes')}"
-    return [("gradsan: ", "bold"), (found, "green" if is_clean else "bold"), (f"; watched {watched}", "")]
+    return [
+        ("gradsan: ", "bold"),
+        (found, "green" if is_clean else "bold"),
+        (f"; watched {watched}", ""),
+    ]
 
 
 def notice_line(notice: str) -> Line:
@@ -196,7 +244,11 @@ def notice_line(notice: str) -> Line:
 
 
 def report_lines(report: Report, *, concise: bool = False) -> list[Line]:
-    lines = [line for one in report.findings for line in (concise_lines(one) if concise else [*finding_lines(one), []])]
+    lines = [
+        line
+        for one in report.findings
+        for line in (concise_lines(one) if concise else [*finding_lines(one), []])
+    ]
     warnings = [notice_line(words) for words in caveats(report) + report.notices]
     return [
         *warnings,

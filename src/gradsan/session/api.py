@@ -79,18 +79,24 @@ class Watch:
             raise RuntimeError("this watch is already running; call gradsan.watch() for another")
         outer = current.session()
         self._log = _Inner(self._ignored, outer.log if outer else None)
-        self._session = Session(self._log, nan=self._nan, trace=self._trace, verify=self._verify, modules=True)
+        self._session = Session(
+            self._log, nan=self._nan, trace=self._trace, verify=self._verify, modules=True
+        )
         stacks.forget()
         current.push(self._session)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         session, self._session = self._session, None
         assert session is not None
         if isinstance(error, Exception):
             session.explain_crash(error)
         self.too_short_for = session.too_short_for()
-        current.pop(session, "block" if error is None or isinstance(error, SystemExit) else "cut short")
+        current.pop(
+            session, "block" if error is None or isinstance(error, SystemExit) else "cut short"
+        )
         if error is None:
             self._log.note_progress()
         for finding in list(self._log.provisional.values()):
@@ -107,7 +113,9 @@ class Watch:
     __repr__ = __str__
 
 
-def watch(nan: bool = False, ignore: Iterable[str] = (), trace: bool = False, verify: bool = False) -> Watch:
+def watch(
+    nan: bool = False, ignore: Iterable[str] = (), trace: bool = False, verify: bool = False
+) -> Watch:
     """Watches a `with` block as `gradsan run` watches a program.
 
     The diagnosis of an error is a note on PyTorch's own exception, warnings go to standard error, and
@@ -120,9 +128,13 @@ def watch(nan: bool = False, ignore: Iterable[str] = (), trace: bool = False, ve
 def diagnose(error: BaseException) -> Findings:
     """Explains an error of autograd that is being handled, or was kept, as far as its traceback tells."""
     if not isinstance(error, BaseException):
-        raise TypeError(f"diagnose() takes the exception that PyTorch raised, not {type(error).__name__}")
+        raise TypeError(
+            f"diagnose() takes the exception that PyTorch raised, not {type(error).__name__}"
+        )
     for cause in crashes.chain(error):
-        if findings := vars(cause).get(_DIAGNOSIS) or (isinstance(cause, RuntimeError) and _diagnose(cause)):
+        if findings := vars(cause).get(_DIAGNOSIS) or (
+            isinstance(cause, RuntimeError) and _diagnose(cause)
+        ):
             return Findings(findings)
     return Findings(Session(_Inner((), FindingLog())).explain_crash(error))
 
@@ -132,8 +144,13 @@ def _diagnose(error: RuntimeError) -> list[Finding]:
     if request is None:
         return []
     stacks.forget()
-    call = Call(0, 0, crashes.stack_of(error), request.accumulates, request.retains, request.creates)
-    backward, session = Backward(call, request, crashes.entries(error)[-1].tb_frame), Session(_Inner((), FindingLog()))
+    call = Call(
+        0, 0, crashes.stack_of(error), request.accumulates, request.retains, request.creates
+    )
+    backward, session = (
+        Backward(call, request, crashes.entries(error)[-1].tb_frame),
+        Session(_Inner((), FindingLog())),
+    )
     frames = crashes.users_frames(error) + stacks.users_frames(sys._getframe())  # noqa: SLF001
     backward.frames = frames
     with nodes.unobserved():

@@ -40,7 +40,9 @@ class Instruments:
 class LiveContext:
     """See gradsan.kinds.Context."""
 
-    def __init__(self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None) -> None:
+    def __init__(
+        self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None
+    ) -> None:
         self._instruments, self._backward, self._frame = instruments, backward, frame
         self._sampler, self.history = instruments.recorder.sampler, instruments.recorder.history
         self.ending: Ending | None = None
@@ -72,8 +74,18 @@ class LiveContext:
 
     @cached_property
     def _scene(self) -> Scene:
-        inputs = self.snapshot.find(self.backward.request.inputs) if self.backward.request.inputs else None
-        return Scene(self.snapshot.graph, self.backward.call, self.history, inputs, self._complete(self.snapshot))
+        inputs = (
+            self.snapshot.find(self.backward.request.inputs)
+            if self.backward.request.inputs
+            else None
+        )
+        return Scene(
+            self.snapshot.graph,
+            self.backward.call,
+            self.history,
+            inputs,
+            self._complete(self.snapshot),
+        )
 
     def _complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
         """Adds what only the recorder knows to a snapshot, and gives the optimizers of each parameter."""
@@ -81,7 +93,9 @@ class LiveContext:
         steps = {call.index: call.step for call in self.history.calls}
         for node in taken.graph.nodes:
             if node.leaf:
-                node.leaf = self._instruments.auditor.describe(taken.variable(node), owners, wait=wait)
+                node.leaf = self._instruments.auditor.describe(
+                    taken.variable(node), owners, wait=wait
+                )
             elif node.step is None and 0 <= node.born < self.history.begun:  # its span has died
                 node.step = steps.get(node.born)
         workers.attribute(taken.graph, self.history)
@@ -93,7 +107,10 @@ class LiveContext:
             self._is_named = True
             self._complete(self.snapshot, wait=True)
             self.snapshot.name_from(self.heap)
-            scene.search_gave_up, scene.attached = self.heap.gave_up, snapshot.attached_identifiers(self.heap)
+            scene.search_gave_up, scene.attached = (
+                self.heap.gave_up,
+                snapshot.attached_identifiers(self.heap),
+            )
         return scene
 
     @cached_property
@@ -105,7 +122,9 @@ class LiveContext:
     def _with_readable_grad(self) -> list[torch.Tensor]:
         if not self._sampler.is_single_threaded:
             return []
-        tensors = self._instruments.recorder.optimizers.parameters() | {id(leaf): leaf for leaf in self.filled}
+        tensors = self._instruments.recorder.optimizers.parameters() | {
+            id(leaf): leaf for leaf in self.filled
+        }
         return [one for one in tensors.values() if one.is_leaf]
 
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
@@ -140,20 +159,29 @@ class LiveContext:
 
     def live_steps(self, more_than: int = 0) -> int:
         spans = self._instruments.recorder.nodes.live_spans
-        return len({span.step for one in list(spans) if (span := one())}) if len(spans) > more_than else 0
+        return (
+            len({span.step for one in list(spans) if (span := one())})
+            if len(spans) > more_than
+            else 0
+        )
 
     def keepers(self, *, thorough: bool) -> list[Keeper]:
         heap = self.heap if thorough else self.near_heap
         has_gradients = self._sampler.is_single_threaded and any(
             c.creates and c.accumulates for c in self.history.calls
         )
-        return held_graphs.by_variable(heap, self._instruments.stores, self._complete, gradients=has_gradients)
+        return held_graphs.by_variable(
+            heap, self._instruments.stores, self._complete, gradients=has_gradients
+        )
 
     def unnamed_keepers(self) -> list[Keeper]:
         return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
 
     def in_eval_mode(self) -> bool:
-        modes = [members.attributes(link.value).get("training") for link in self.near_heap.instances(torch.nn.Module)]
+        modes = [
+            members.attributes(link.value).get("training")
+            for link in self.near_heap.instances(torch.nn.Module)
+        ]
         return modes.count(False) > modes.count(True) * 4
 
     def user_asked_to_retain(self) -> bool:

@@ -12,7 +12,9 @@ HOOKS = ("on_backward", "after_backward", "on_event", "on_error", "on_end")
 
 
 class Dispatcher:
-    def __init__(self, detectors: Iterable[Detector], log: FindingLog, on_fault: Callable[[str], None]) -> None:
+    def __init__(
+        self, detectors: Iterable[Detector], log: FindingLog, on_fault: Callable[[str], None]
+    ) -> None:
         self.log, self.on_fault = log, on_fault
         self.detectors = list(detectors)
         self.suspicions = Suspicions(log, on_fault)
@@ -20,7 +22,11 @@ class Dispatcher:
 
     def _index(self) -> None:
         self._hooked = {
-            hook: [one for one in self.detectors if getattr(type(one), hook) is not getattr(Detector, hook)]
+            hook: [
+                one
+                for one in self.detectors
+                if getattr(type(one), hook) is not getattr(Detector, hook)
+            ]
             for hook in HOOKS
         }
         self.heard = tuple({kind for one in self._hooked["on_event"] for kind in one.needs})

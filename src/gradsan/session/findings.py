@@ -38,7 +38,9 @@ class FindingLog:
             return False
         self.write_patches(finding)
         has_room = (
-            finding.raises or cause in self.provisional or len(self.certain) + len(self.provisional) < MOST_FINDINGS
+            finding.raises
+            or cause in self.provisional
+            or len(self.certain) + len(self.provisional) < MOST_FINDINGS
         )
         if not has_room:
             self.notice(f"only the first {MOST_FINDINGS} warnings are reported")
@@ -83,7 +85,9 @@ class FindingLog:
         where = traceback.extract_tb(trace)[-1]
         detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         place = f"{os.path.basename(where.filename)}:{where.lineno}"
-        self.notice(f"stopped {what} after a fault of its own ({detail}, at {place}); the program goes on")
+        self.notice(
+            f"stopped {what} after a fault of its own ({detail}, at {place}); the program goes on"
+        )
 
     def notice(self, text: str) -> None:
         if text not in self.notices:
@@ -95,7 +99,12 @@ class FindingLog:
 
     def standing(self) -> list[Finding]:
         """Those that are certain or likely."""
-        return [one for one in self.findings() if one.cause in self.certain or one.cause in self.likely]
+        return [
+            one for one in self.findings() if one.cause in self.certain or one.cause in self.likely
+        ]
 
     def findings(self) -> list[Finding]:
-        return sorted([*self.certain.values(), *self.provisional.values()], key=lambda finding: finding.priority)
+        return sorted(
+            [*self.certain.values(), *self.provisional.values()],
+            key=lambda finding: finding.priority,
+        )

@@ -27,6 +27,8 @@ def explain(error: BaseException, recorder: Recorder, log: FindingLog) -> None:
         optimizers = list(recorder.optimizers.living().values())
         taken = memory.take(memory.living_graphs(), optimizers)
         found = memory.measure(taken, known := models.found(heap, attribution.seen_running(taken)))
-        memory.add_training_state(found, known, optimizers, read_grad=recorder.sampler.is_single_threaded)
+        memory.add_training_state(
+            found, known, optimizers, read_grad=recorder.sampler.is_single_threaded
+        )
     compat.add_note(error, tables.out_of_memory_note(found))
     log.publish("memory", memory=encode(found))

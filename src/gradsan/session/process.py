@@ -49,9 +49,13 @@ class Spool(FindingLog):
             fields["finding"] = encode(finding)
         if os.getpid() != self.pid and event == "progress" and not fields["calls"]:
             return
-        line = "\n" + json.dumps({"event": event, **fields}) + "\n"  # the first newline ends a line cut short
+        line = (
+            "\n" + json.dumps({"event": event, **fields}) + "\n"
+        )  # the first newline ends a line cut short
         try:
-            with open(os.path.join(self.folder, f"{os.getpid()}.jsonl"), "a", encoding="ascii") as file:
+            with open(
+                os.path.join(self.folder, f"{os.getpid()}.jsonl"), "a", encoding="ascii"
+            ) as file:
                 file.write(line)
         except OSError:
             if isinstance(finding, Finding) and not fields["provisional"]:
@@ -68,7 +72,9 @@ def _ranks() -> list[int]:
 def _first_line(error: BaseException) -> str:
     """With a mark if the message goes on."""
     parts = traceback.format_exception_only(error)
-    message = next(part for part in parts if not part.startswith(" ")).strip()  # a SyntaxError begins with its source
+    message = next(
+        part for part in parts if not part.startswith(" ")
+    ).strip()  # a SyntaxError begins with its source
     line = message.partition("\n")[0][:_LONGEST_MESSAGE]
     return line if line == message else f"{line} [...]"
 
@@ -89,12 +95,18 @@ def _observe_exit(crashed: Callable[[BaseException], None]) -> None:
 def _helpers(settings: dict[str, Any], spool: Spool) -> list[Any]:
     """The detectors that `gradsan fix`, `memory` and `grads` add. Each joins the session before it starts."""
     if "helper" in settings:
-        return [importlib.import_module(settings["helper"]).helper_for(settings, spool, lambda: sum(_ranks()))]
+        return [
+            importlib.import_module(settings["helper"]).helper_for(
+                settings, spool, lambda: sum(_ranks())
+            )
+        ]
     if "view" in settings:
         from gradsan.session.views.gradients import GradientView
         from gradsan.session.views.memory import MemoryView
 
-        return [(MemoryView if settings["view"] == "memory" else GradientView)(settings["most_steps"])]
+        return [
+            (MemoryView if settings["view"] == "memory" else GradientView)(settings["most_steps"])
+        ]
     return []
 
 
@@ -102,10 +114,17 @@ def start(settings: dict[str, Any]) -> Callable[[], None]:
     """Gives what concludes the watch, which is also called when the process ends."""
     spool = Spool(settings["spool"], settings["ignore"])
     helpers = _helpers(settings, spool)
-    session = Session(spool, **settings["flags"], modules=settings.get("view") == "memory", also=helpers)
+    session = Session(
+        spool, **settings["flags"], modules=settings.get("view") == "memory", also=helpers
+    )
     for helper in helpers:
         helper.join(session)
-    spool.publish("started", torch=str(torch.__version__), python=sys.version.split()[0], least=session.least_steps)
+    spool.publish(
+        "started",
+        torch=str(torch.__version__),
+        python=sys.version.split()[0],
+        least=session.least_steps,
+    )
     current.push(session)
 
     reported: list[Crash] = []
@@ -130,7 +149,9 @@ def start(settings: dict[str, Any]) -> Callable[[], None]:
     def finish_with_worker(_: object) -> None:
         util.Finalize(None, conclude, exitpriority=0)
 
-    def before_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def before_traceback(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         """What is added to the exception has to be there before it is printed."""
         try:
             out_of_memory.explain(error, session.recorder, spool)

@@ -63,7 +63,10 @@ class Session:
         self.log, self.history, self.fault = log, History(), log.fault
         self.calls_before_fork = self._long_glances = 0
         self._explained: dict[object, list[Finding]] = {}
-        detectors = [*registry.start(log.ignored, ["nan"] * nan + ["verify"] * verify, self.fault), *also]
+        detectors = [
+            *registry.start(log.ignored, ["nan"] * nan + ["verify"] * verify, self.fault),
+            *also,
+        ]
         self._dispatcher = Dispatcher(detectors, log, self.fault)
         self.least_steps = {one.kind: one.least_steps for one in detectors if one.least_steps}
         needs = self._dispatcher.needs
@@ -74,20 +77,36 @@ class Session:
         self.recorder.tracer.is_wanted = needs(Traced) or follows_nans
         self._outcomes = Outcomes(self.recorder, self._dispatcher)
         stores = StoreFinder(self.history.stores)
-        self._instruments = Instruments(self.recorder, log, self._outcomes.auditor, Reruns(sampler), stores)
+        self._instruments = Instruments(
+            self.recorder, log, self._outcomes.auditor, Reruns(sampler), stores
+        )
         self._grad_reads = GradReads(self.event, self.fault) if needs(NonLeafGradRead) else None
-        self._nonfinite = NonFiniteWatch(self.recorder.gradients, self._event_in, self.fault) if follows_nans else None
+        self._nonfinite = (
+            NonFiniteWatch(self.recorder.gradients, self._event_in, self.fault)
+            if follows_nans
+            else None
+        )
         self.recorder.tracer.births = self._nonfinite.births if self._nonfinite else None
         is_verifying = verify and needs(WrongGradient)
-        self._verifier = Verifier(self.event, self.recorder.paused, log.notice) if is_verifying else None
+        self._verifier = (
+            Verifier(self.event, self.recorder.paused, log.notice) if is_verifying else None
+        )
         self._probes = probes.needed(self.recorder, needs)
-        self._regions = Recomputations(lambda: self.recorder.tracer.is_on, self.fault) if needs(Mismatch) else None
+        self._regions = (
+            Recomputations(lambda: self.recorder.tracer.is_on, self.fault)
+            if needs(Mismatch)
+            else None
+        )
 
     def start(self) -> None:
         needs = self._dispatcher.needs
-        for ability in self.recorder.start(parameters=needs(ParameterMade), wrappers=needs(Replica)):
+        for ability in self.recorder.start(
+            parameters=needs(ParameterMade), wrappers=needs(Replica)
+        ):
             self.log.notice(f"with torch {torch.__version__} gradsan cannot {ability}")
-        for source in filter(None, [self._grad_reads, self._verifier, self._regions, *self._probes]):
+        for source in filter(
+            None, [self._grad_reads, self._verifier, self._regions, *self._probes]
+        ):
             try:
                 source.install(self.recorder.undo)
             except Exception:
@@ -97,7 +116,9 @@ class Session:
     def conclude(self, ending: Ending) -> None:
         """Decides what only the end of the run can."""
         self.recorder.settle()
-        if self.recorder.active and (self.history.begun > self.calls_before_fork or not self.calls_before_fork):
+        if self.recorder.active and (
+            self.history.begun > self.calls_before_fork or not self.calls_before_fork
+        ):
             seen = LiveContext(self._instruments, None)
             seen.ending = ending
             with nodes.unobserved():
@@ -107,7 +128,11 @@ class Session:
 
     def end_cell(self) -> None:
         self.recorder.settle()
-        if self.recorder.active and self.history.calls and self.history.calls[-1].cell == self.recorder.cell:
+        if (
+            self.recorder.active
+            and self.history.calls
+            and self.history.calls[-1].cell == self.recorder.cell
+        ):
             seen = LiveContext(self._instruments, None, sys._getframe())  # noqa: SLF001
             with nodes.unobserved():
                 self._outcomes.at_end(seen)
@@ -122,8 +147,14 @@ class Session:
         if self._grad_reads:
             self._grad_reads.go_first()
         with nodes.unobserved():
-            self._dispatcher.call("on_backward", LiveContext(self._instruments, backward), backward.call)
-            if backward.has_new_bad_loss and backward.numbers and self._dispatcher.needs(NonFiniteLoss):
+            self._dispatcher.call(
+                "on_backward", LiveContext(self._instruments, backward), backward.call
+            )
+            if (
+                backward.has_new_bad_loss
+                and backward.numbers
+                and self._dispatcher.needs(NonFiniteLoss)
+            ):
                 self._event_in(NonFiniteLoss(backward.call, makers.of_loss(backward)), backward)
             if self._nonfinite:
                 self._nonfinite.attach(backward)
@@ -139,13 +170,16 @@ class Session:
 
     def _remember_holders(self, backward: Backward) -> None:
         heap = holders.search(
-            backward.frames, holders.GLANCE if self._long_glances < _MOST_LONG_GLANCES else holders.BRIEF
+            backward.frames,
+            holders.GLANCE if self._long_glances < _MOST_LONG_GLANCES else holders.BRIEF,
         )
         self._long_glances += heap.gave_up
         snapshot.remember_holders(heap, self.history)
 
     def backward_ends(self, backward: Backward, error: BaseException | None) -> None:
-        for mismatch in self._regions.silent_mismatches() if self._regions and error is None else ():
+        for mismatch in (
+            self._regions.silent_mismatches() if self._regions and error is None else ()
+        ):
             self.event(mismatch)
         if error is None and backward.numbers:
             seen = LiveContext(self._instruments, backward)
@@ -157,7 +191,9 @@ class Session:
                 self._dispatcher.call("after_backward", seen, backward.call)
         elif isinstance(error, RuntimeError):
             # The error of a nested pass comes by again, on its way through the pass around it.
-            self.log.note_error(error, self.log.diagnosis_of(error) or self._explain_once(backward, error))
+            self.log.note_error(
+                error, self.log.diagnosis_of(error) or self._explain_once(backward, error)
+            )
 
     def _explain_once(self, backward: Backward, error: RuntimeError) -> list[Finding]:
         """A program may catch the same error in every step."""
@@ -192,7 +228,9 @@ class Session:
                     seen = LiveContext(self._instruments, None)
                     if failure := crashes.describe(cause, self.recorder):
                         seen.frames = crashes.users_frames(cause)
-                        self.log.note_error(cause, found := self._dispatcher.call("on_error", seen, failure))
+                        self.log.note_error(
+                            cause, found := self._dispatcher.call("on_error", seen, failure)
+                        )
                         return found
         except Exception:
             self.fault("explaining an exception")
@@ -205,10 +243,14 @@ class Session:
         if isinstance(event, self._dispatcher.heard):
             self._event_in(event, None, frame or sys._getframe())  # noqa: SLF001
 
-    def _event_in(self, event: object, backward: Backward | None, frame: FrameType | None = None) -> None:
+    def _event_in(
+        self, event: object, backward: Backward | None, frame: FrameType | None = None
+    ) -> None:
         if self.recorder.active:
             with self.recorder.lock, nodes.unobserved():
-                self._dispatcher.call("on_event", LiveContext(self._instruments, backward, frame), event)
+                self._dispatcher.call(
+                    "on_event", LiveContext(self._instruments, backward, frame), event
+                )
 
     def _report_progress(self) -> None:
         self.log.publish(

@@ -6,24 +6,106 @@ from collections.abc import Sequence
 from gradsan.source import naming, syntax
 
 _PURE = frozenset(
-    {"detach", "clone", "contiguous", "cpu", "float", "double", "item", "size", "dim", "numel", "t", "transpose"}
-    | {"view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "mean", "abs", "pow", "square", "sqrt", "exp"}
-    | {"stack", "cat", "zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "is_tensor", "no_grad"}
+    {
+        "detach",
+        "clone",
+        "contiguous",
+        "cpu",
+        "float",
+        "double",
+        "item",
+        "size",
+        "dim",
+        "numel",
+        "t",
+        "transpose",
+    }
+    | {
+        "view",
+        "reshape",
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "permute",
+        "mean",
+        "abs",
+        "pow",
+        "square",
+        "sqrt",
+        "exp",
+    }
+    | {
+        "stack",
+        "cat",
+        "zeros",
+        "ones",
+        "full",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "is_tensor",
+        "no_grad",
+    }
     | {"parameters", "Parameter", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
     | {"items", "keys", "values", "type", "hasattr", "isinstance", "len", "range", "int"}
 )
 _READ_TO_THE_END = frozenset({"list", "tuple", "dict", "sum", "deque", "_make"})
 """They are pure unless they are given an iterator, which they use up."""
 _ADVANCING = frozenset(
-    {"next", "__next__", "send", "pop", "popleft", "popitem", "read", "readline", "recv", "get_nowait", "input"}
+    {
+        "next",
+        "__next__",
+        "send",
+        "pop",
+        "popleft",
+        "popitem",
+        "read",
+        "readline",
+        "recv",
+        "get_nowait",
+        "input",
+    }
     | {"step", "backward", "manual_backward", "zero_grad"}
 )
 _CHANGING = syntax.STORING_METHODS - {"add"} | {"clear", "remove", "write", "load_state_dict"}
 """A set's add() is left out: a second call changes nothing, and a tensor has a pure method of that name."""
-_Fresh = ast.Call | ast.BinOp | ast.UnaryOp | ast.Constant | ast.List | ast.Dict | ast.Set | syntax.Comprehension
+_Fresh = (
+    ast.Call
+    | ast.BinOp
+    | ast.UnaryOp
+    | ast.Constant
+    | ast.List
+    | ast.Dict
+    | ast.Set
+    | syntax.Comprehension
+)
 _ALIASING = frozenset(
-    {"view", "view_as", "reshape", "detach", "t", "T", "transpose", "permute", "squeeze", "unsqueeze", "flatten"}
-    | {"narrow", "select", "diagonal", "expand", "chunk", "split", "unbind", "contiguous", "to", "float", "cpu"}
+    {
+        "view",
+        "view_as",
+        "reshape",
+        "detach",
+        "t",
+        "T",
+        "transpose",
+        "permute",
+        "squeeze",
+        "unsqueeze",
+        "flatten",
+    }
+    | {
+        "narrow",
+        "select",
+        "diagonal",
+        "expand",
+        "chunk",
+        "split",
+        "unbind",
+        "contiguous",
+        "to",
+        "float",
+        "cpu",
+    }
 )
 
 
@@ -33,7 +115,9 @@ def may_have_effect(node: ast.AST) -> bool:
         return not _is_pure(node)
     if isinstance(node, ast.Subscript):
         return not isinstance(node.ctx, ast.Load)
-    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):  # `x = 0.9 * x` is `x *= 0.9`
+    if isinstance(node, ast.Assign) and isinstance(
+        node.value, ast.BinOp
+    ):  # `x = 0.9 * x` is `x *= 0.9`
         return ast.unparse(node.targets[0]) in map(ast.unparse, ast.walk(node.value))
     return isinstance(node, ast.AugAssign | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom)
 
@@ -42,7 +126,9 @@ def _is_pure(call: ast.Call) -> bool:
     if syntax.keyword(call, "out") or syntax.keyword(call, "inplace"):
         return False
     if syntax.calls(call, *_READ_TO_THE_END):
-        if not call.args or isinstance(call.args[0], ast.List | ast.Tuple | ast.Constant | syntax.Comprehension):
+        if not call.args or isinstance(
+            call.args[0], ast.List | ast.Tuple | ast.Constant | syntax.Comprehension
+        ):
             return True
         return syntax.calls(call.args[0], *_PURE)
     return syntax.calls(call, *_PURE) or ast.unparse(call.func).endswith("dataclasses.replace")
@@ -57,7 +143,9 @@ def written_by(node: ast.AST) -> ast.expr | None:
     if isinstance(node, ast.AugAssign):
         return node.target
     if isinstance(node, ast.Assign):
-        return next((t.value for t in syntax.flatten(node.targets) if isinstance(t, ast.Subscript)), None)
+        return next(
+            (t.value for t in syntax.flatten(node.targets) if isinstance(t, ast.Subscript)), None
+        )
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return node.value
     if not isinstance(node, ast.Call):
@@ -67,15 +155,23 @@ def written_by(node: ast.AST) -> ast.expr | None:
         return out.value
     if name == "load_state_dict" or is_in_place_method(name):
         is_method = isinstance(node.func, ast.Attribute) and not naming.is_module(node.func.value)
-        return node.func.value if is_method and isinstance(node.func, ast.Attribute) else next(iter(node.args), None)
-    return next(iter(node.args), None) if in_place and ast.unparse(in_place.value) != "False" else None
+        return (
+            node.func.value
+            if is_method and isinstance(node.func, ast.Attribute)
+            else next(iter(node.args), None)
+        )
+    return (
+        next(iter(node.args), None) if in_place and ast.unparse(in_place.value) != "False" else None
+    )
 
 
 def base(node: ast.expr) -> ast.expr:
     """`x` for `x[0].view(-1).add_(1)`."""
     while True:
         name = syntax.identifier(node)
-        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and name in _ALIASING):
+        if isinstance(node, ast.Subscript) or (
+            isinstance(node, ast.Attribute) and name in _ALIASING
+        ):
             node = node.value
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             if name not in _ALIASING and not name.endswith("_"):
@@ -117,7 +213,11 @@ def _changed_by(node: ast.AST) -> ast.expr | None:
         return None  # its targets are nodes of their own
     if isinstance(node, ast.Subscript) and _is_entry_of_a_cache(node):
         return None
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING:
+    if (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and node.func.attr in _CHANGING
+    ):
         return node.func.value
     return written_by(node)
 
@@ -158,5 +258,7 @@ def callees(call: ast.Call) -> list[ast.stmt]:
     match call.func:
         case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
             found = syntax.file_of(call).with_word(f"def {name}", expressions=False)
-            return [node for node in found if isinstance(node, syntax.Function) and node.name == name]
+            return [
+                node for node in found if isinstance(node, syntax.Function) and node.name == name
+            ]
     return []

@@ -68,14 +68,18 @@ class SourceFile:
             node.source_file = self
         return tree
 
-    def on_lines(self, numbers: Sequence[int], *, expressions: bool = True) -> list[ast.expr | ast.stmt]:
+    def on_lines(
+        self, numbers: Sequence[int], *, expressions: bool = True
+    ) -> list[ast.expr | ast.stmt]:
         """The nodes that reach into any of these sorted lines, in the order of the text."""
 
         def reaches(node: ast.AST) -> bool:
             if not isinstance(node, ast.stmt):
                 return expressions or not isinstance(node, ast.expr)
             first = (getattr(node, "decorator_list", None) or [node])[0].lineno
-            return (place := bisect_left(numbers, first)) < len(numbers) and numbers[place] <= (node.end_lineno or 0)
+            return (place := bisect_left(numbers, first)) < len(numbers) and numbers[place] <= (
+                node.end_lineno or 0
+            )
 
         found: list[ast.AST] = [self.tree]
         for node in found:
@@ -92,7 +96,9 @@ class SourceFile:
 
     def ending_at(self, line: int | None, column: int | None) -> list[ast.expr | ast.stmt]:
         if line not in self._by_line:
-            self._by_line[line] = [node for node in self.on_lines([line or 0]) if node.end_lineno == line]
+            self._by_line[line] = [
+                node for node in self.on_lines([line or 0]) if node.end_lineno == line
+            ]
         return [node for node in self._by_line[line] if node.end_col_offset == column]
 
     def line(self, number: int) -> str:
@@ -113,11 +119,17 @@ class SourceFile:
 
     def node_at(self, site: Site) -> ast.expr | ast.stmt | None:
         if site.column is None:
-            return next((node for node in self.on_lines([site.line]) if node.lineno == site.line), None)
+            return next(
+                (node for node in self.on_lines([site.line]) if node.lineno == site.line), None
+            )
         ending = self.ending_at(site.end_line, site.end_column)
-        exact = [node for node in ending if (node.lineno, node.col_offset) == (site.line, site.column)]
+        exact = [
+            node for node in ending if (node.lineno, node.col_offset) == (site.line, site.column)
+        ]
         # In a chain over several lines, a method call's instruction starts at the method's name.
-        around = [node for node in ending if (node.lineno, node.col_offset) < (site.line, site.column)]
+        around = [
+            node for node in ending if (node.lineno, node.col_offset) < (site.line, site.column)
+        ]
         return next(reversed(exact or around), None)
 
 
@@ -131,7 +143,9 @@ def load(path: str) -> SourceFile | None:
 def read(path: str) -> SourceFile | None:
     """As it is on disk now."""
     try:
-        return SourceFile(path, decode(Path(path).read_bytes())[0]) if os.path.isfile(path) else None
+        return (
+            SourceFile(path, decode(Path(path).read_bytes())[0]) if os.path.isfile(path) else None
+        )
     except (OSError, SyntaxError, ValueError):
         return None
 
@@ -165,7 +179,9 @@ def _is_running(path: str, text: str) -> bool:
         codes.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
     known = {_outline(code) for code in codes}
     rewritten = "@pytest_ar"
-    return all(_outline(code) in known or rewritten in code.co_names for code in running.get(path, ()))
+    return all(
+        _outline(code) in known or rewritten in code.co_names for code in running.get(path, ())
+    )
 
 
 def _outline(code: CodeType) -> tuple[object, ...]:
@@ -184,7 +200,10 @@ def line_at(site: Site | None) -> str:
 
 def mentioning(word: str, *, expressions: bool = True) -> Iterator[ast.expr | ast.stmt]:
     """The statements of the user's files that have the word in them, with their expressions."""
-    paths = [*filter(is_users, list(running)), *(names.get("__file__") for names in users_modules().values())]
+    paths = [
+        *filter(is_users, list(running)),
+        *(names.get("__file__") for names in users_modules().values()),
+    ]
     for path in dict.fromkeys(paths):
         source = load(path) if isinstance(path, str) and is_users(path) else None
         if source and word in source.text:

@@ -7,7 +7,16 @@ from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
 from gradsan.source import files, syntax
 
-_PASSES_ON = (ast.Tuple, ast.List, ast.Dict, ast.IfExp, ast.Starred, ast.Subscript, ast.Attribute, ast.keyword)
+_PASSES_ON = (
+    ast.Tuple,
+    ast.List,
+    ast.Dict,
+    ast.IfExp,
+    ast.Starred,
+    ast.Subscript,
+    ast.Attribute,
+    ast.keyword,
+)
 _MOVES = ("to", "cpu", "cuda", "float", "contiguous", "items", "values")
 _PACKS = ("list", "tuple", "dict", "zip", "enumerate", "setattr", "setdefault", "register_buffer")
 
@@ -24,27 +33,45 @@ def assigned(stack: Stack, *, loosely: bool = False, position: int | None = None
         if stack[level].function.endswith("<lambda>"):  # compiled, it has a line and no columns
             continue
         holder = syntax.statement(node)
-        between = [above for above in syntax.ancestors(node) if syntax.contains(holder, above) and above is not holder]
+        between = [
+            above
+            for above in syntax.ancestors(node)
+            if syntax.contains(holder, above) and above is not holder
+        ]
         if not loosely and any(_computes(above, node) for above in between):
             break
         value = holder.value if isinstance(holder, ast.Return | ast.Expr | ast.Assign) else None
         if isinstance(value, ast.Yield):
             value = value.value
         if isinstance(value, ast.Tuple):
-            position = next((i for i, item in enumerate(value.elts) if syntax.contains(item, node)), None)
+            position = next(
+                (i for i, item in enumerate(value.elts) if syntax.contains(item, node)), None
+            )
         elif not all(isinstance(above, _PASSES_ON) for above in between):
             position = None
         in_lambda = any(isinstance(above, ast.Lambda) for above in between)
         if (found := syntax.targets(holder)) and not in_lambda:
             first = found[0]
-            if isinstance(first, ast.Tuple | ast.List) and position is not None and position < len(first.elts):
+            if (
+                isinstance(first, ast.Tuple | ast.List)
+                and position is not None
+                and position < len(first.elts)
+            ):
                 return syntax.flatten([first.elts[position]])
             for place in _handed_back(first) if len(found) == 1 else ():
                 if outer := assigned(stack[level + 1 :], position=place):
                     return [*outer, first]
             # Of `x = found[key] = ...`, the container outlives the name.
-            return [target for target in syntax.flatten(reversed(found)) if syntax.identifier(target) != "_"]
-        if not (in_lambda or isinstance(holder, ast.Return) or any(isinstance(a, ast.Yield) for a in between)):
+            return [
+                target
+                for target in syntax.flatten(reversed(found))
+                if syntax.identifier(target) != "_"
+            ]
+        if not (
+            in_lambda
+            or isinstance(holder, ast.Return)
+            or any(isinstance(a, ast.Yield) for a in between)
+        ):
             break
     return []
 
@@ -56,8 +83,14 @@ def _handed_back(target: ast.expr) -> list[int | None]:
         body = syntax.block(node) if isinstance(node, ast.stmt) else []
         if body and (following := body[body.index(node) + 1 :]):  # type: ignore[arg-type]
             returned = following[0].value if isinstance(following[0], ast.Return) else None
-            parts = enumerate(returned.elts) if isinstance(returned, ast.Tuple) else [(None, returned)]
-            return [i for i, part in parts if isinstance(part, ast.Name) and part.id == syntax.identifier(target)]
+            parts = (
+                enumerate(returned.elts) if isinstance(returned, ast.Tuple) else [(None, returned)]
+            )
+            return [
+                i
+                for i, part in parts
+                if isinstance(part, ast.Name) and part.id == syntax.identifier(target)
+            ]
     return []
 
 
@@ -91,7 +124,9 @@ def read_at(stacks: Iterable[Stack]) -> set[str]:
     found = set()
     for node in (node for stack in stacks for node in syntax.nodes_at(stack)):
         holder = syntax.statement(node)
-        found |= {syntax.identifier(variable) for variable in syntax.variables(syntax.header(holder))}
+        found |= {
+            syntax.identifier(variable) for variable in syntax.variables(syntax.header(holder))
+        }
         if isinstance(holder, ast.AugAssign):
             found.add(syntax.identifier(holder.target))
     return found
@@ -102,7 +137,9 @@ def set_earlier_in_loop(stack: Stack) -> set[str]:
     found = set()
     for node in syntax.nodes_at(stack):
         for loop in syntax.loops(node)[:1]:
-            earlier = [item for item in getattr(loop, "body", ()) if syntax.end(item) < syntax.start(node)]
+            earlier = [
+                item for item in getattr(loop, "body", ()) if syntax.end(item) < syntax.start(node)
+            ]
             assignments = [item for item in earlier if isinstance(item, ast.Assign)]
             targets = syntax.flatten(target for item in assignments for target in item.targets)
             found |= {target.id for target in targets if isinstance(target, ast.Name)}
@@ -114,7 +151,11 @@ def as_written(holder: Holder, stacks: Iterable[Stack]) -> str:
     near = [node for stack in stacks for node in syntax.nodes_at(stack)] if holder.depth else []
     for region in [*map(syntax.statement, near), *map(syntax.scope, near)]:
         attributes = [node for node in syntax.own_nodes(region) if isinstance(node, ast.Attribute)]
-        spellings = [spelling(node) for node in attributes if node.attr == holder.identifier and _is_variable(node)]
+        spellings = [
+            spelling(node)
+            for node in attributes
+            if node.attr == holder.identifier and _is_variable(node)
+        ]
         if spellings:
             return holder.variable if holder.variable in spellings else spellings[0]
     return holder.variable
@@ -129,7 +170,11 @@ def _is_variable(node: ast.Attribute) -> bool:
 def stores(identifier: str) -> list[ast.stmt]:
     """The user's statements that store into a name or attribute, or add to it."""
     found = files.mentioning(identifier, expressions=False)
-    return [node for node in found if isinstance(node, ast.stmt) and syntax.stores_into(node, identifier)]
+    return [
+        node
+        for node in found
+        if isinstance(node, ast.stmt) and syntax.stores_into(node, identifier)
+    ]
 
 
 def differentiated(stack: Stack) -> ast.expr | None:
@@ -151,7 +196,11 @@ def output_of(call: ast.Call) -> ast.expr | None:
 
 def is_tensor_backward(call: ast.AST | None) -> bool:
     """Whether it is `tensor.backward(...)`, and not a library's `backward(tensor)`."""
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "backward"):
+    if not (
+        isinstance(call, ast.Call)
+        and isinstance(call.func, ast.Attribute)
+        and call.func.attr == "backward"
+    ):
         return False
     if not call.args and not syntax.keyword(call, "tensors"):
         return True
@@ -181,5 +230,9 @@ def is_module(node: ast.expr) -> bool:
         ]
         aliases = [alias for one in imports for alias in one.names]
         vars(tree)["imported"] = {alias.asname or alias.name.partition(".")[0] for alias in aliases}
-    imported = {"torch", "F", "nn", "np"} | vars(tree)["imported"]  # a cell's imports are in another cell
-    return syntax.root_name(node) in imported and not any(isinstance(part, ast.Call) for part in ast.walk(node))
+    imported = {"torch", "F", "nn", "np"} | vars(tree)[
+        "imported"
+    ]  # a cell's imports are in another cell
+    return syntax.root_name(node) in imported and not any(
+        isinstance(part, ast.Call) for part in ast.walk(node)
+    )

@@ -12,8 +12,12 @@ def meeting(a: Stack, b: Stack) -> tuple[ast.expr | ast.stmt, ast.expr | ast.stm
     if (parting := divergence(a, b)) is None:
         return None
     first, second = node_at(a[parting[0]]), node_at(b[parting[1]])
-    if isinstance(first, ast.For) or isinstance(second, ast.For):  # it is asking a generator for the next item
-        first, second = (node.iter if isinstance(node, ast.For) else node for node in (first, second))
+    if isinstance(first, ast.For) or isinstance(
+        second, ast.For
+    ):  # it is asking a generator for the next item
+        first, second = (
+            node.iter if isinstance(node, ast.For) else node for node in (first, second)
+        )
     return (first, second) if first and second else None
 
 

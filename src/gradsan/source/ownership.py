@@ -15,7 +15,12 @@ _TYPED = ("<stdin>", "<ipython-input", "<python-input", "<console>", "<doctest")
 
 @cache
 def _library_roots() -> tuple[str, ...]:
-    roots = {_OWN, sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), os.path.dirname(os.__file__)}
+    roots = {
+        _OWN,
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
+        os.path.dirname(os.__file__),
+    }
     roots.update(getattr(sys.modules.get("torch"), "__path__", ()))
     roots.update(filter(None, [site.USER_SITE, os.environ.get("TORCHINDUCTOR_CACHE_DIR")]))
     return tuple(os.path.join(root, "") for root in roots)
@@ -34,7 +39,9 @@ def is_users(file: str) -> bool:
 def _is_installed(file: str) -> bool:
     """`pip install --target` puts packages into any folder, which may hold the user's own files too."""
     for entry in list(sys.path):
-        with suppress(TypeError, ValueError, OSError):  # not a path, not above the file, or no working directory
+        with suppress(
+            TypeError, ValueError, OSError
+        ):  # not a path, not above the file, or no working directory
             folder = os.path.abspath(entry)
             if PurePath(file).relative_to(folder).as_posix() in _installed_modules(folder):
                 return True
@@ -47,7 +54,9 @@ def _installed_modules(folder: str) -> frozenset[str]:
     files = []
     with suppress(OSError):
         for record in Path(folder).glob("*.dist-info/RECORD"):
-            files += [row.partition(",")[0] for row in record.read_text("utf-8", "replace").splitlines()]
+            files += [
+                row.partition(",")[0] for row in record.read_text("utf-8", "replace").splitlines()
+            ]
     return frozenset(file for file in files if file.endswith(".py"))
 
 
@@ -62,7 +71,9 @@ def users_modules() -> dict[str, dict[str, object]]:
     found = {}
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), type(sys)):
-            namespace = object.__getattribute__(module, "__dict__")  # lazy modules load on any other access
+            namespace = object.__getattribute__(
+                module, "__dict__"
+            )  # lazy modules load on any other access
             file = namespace.get("__file__")
             if name == "__main__" or (type(file) is str and os.path.isabs(file) and is_users(file)):
                 found[name] = namespace

@@ -16,7 +16,14 @@ from gradsan.model.site import Site
 from gradsan.source import files, syntax
 from gradsan.source.files import SourceFile
 
-_COMPUTING: tuple[str, ...] = ("CALL_", "BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR")
+_COMPUTING: tuple[str, ...] = (
+    "CALL_",
+    "BINARY_",
+    "INPLACE_",
+    "UNARY_",
+    "COMPARE_OP",
+    "STORE_SUBSCR",
+)
 _COMPUTING += ("LOAD_ATTR", "STORE_ATTR", "FOR_ITER", "GET_ITER", "SETUP_WITH", "UNPACK_SEQUENCE")
 _Key = tuple[str, int, str]
 """A function, a line and an opcode."""
@@ -26,23 +33,33 @@ def site_of(code: CodeType, offset: int) -> Site:
     if sys.version_info >= (3, 11):
         line, end_line, column, end_column = next(islice(code.co_positions(), offset // 2, None))
         function = code.co_qualname.replace(".<locals>", "")
-        return Site(code.co_filename, line or code.co_firstlineno, end_line, column, end_column, function)
+        return Site(
+            code.co_filename, line or code.co_firstlineno, end_line, column, end_column, function
+        )
     else:
         return _recompiled_site(code, offset)
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, _Key]]:
-    lines = {offset: line for start, stop, line in code.co_lines() for offset in range(start, stop, 2)}
+    lines = {
+        offset: line for start, stop, line in code.co_lines() for offset in range(start, stop, 2)
+    }
     for one in dis.get_instructions(code):
         if one.opname.startswith(_COMPUTING):
             yield one.offset, (code.co_name, lines.get(one.offset) or 0, one.opname)
 
 
 def _recompiled_site(code: CodeType, offset: int) -> Site:
-    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop and line), code.co_firstlineno)
+    line = next(
+        (line for start, stop, line in code.co_lines() if start <= offset < stop and line),
+        code.co_firstlineno,
+    )
     keys = _keys_of(code, code.co_linetable)
     if (key := keys.get(offset)) and (source := files.load(code.co_filename)):
-        alike, known = [other for other in keys if keys[other] == key], _expressions(source).get(key, [])
+        alike, known = (
+            [other for other in keys if keys[other] == key],
+            _expressions(source).get(key, []),
+        )
         if len(known) == len(alike):
             return known[alike.index(offset)]
     return Site(code.co_filename, line, function=code.co_name)
@@ -61,16 +78,22 @@ def _expressions(source: SourceFile) -> dict[_Key, list[Site]]:
         with ignoring_warnings():
             spread, originals = ast.parse(source.text), list(ast.walk(source.tree))
             for number, node in enumerate(ast.walk(spread)):
-                vars(node).update({"lineno": number, "end_lineno": number} if hasattr(node, "lineno") else {})
+                vars(node).update(
+                    {"lineno": number, "end_lineno": number} if hasattr(node, "lineno") else {}
+                )
             pairs = list(zip(_codes(source.tree), _codes(spread), strict=True))
     except (SyntaxError, ValueError, RecursionError):
         return found
     for plain, numbered in pairs:
         keys, numbers = ([key for _, key in _instructions(code)] for code in (plain, numbered))
-        for key, (_, number, opcode) in zip(keys, numbers, strict=True) if len(keys) == len(numbers) else ():
+        for key, (_, number, opcode) in (
+            zip(keys, numbers, strict=True) if len(keys) == len(numbers) else ()
+        ):
             node = originals[number]
             is_method = opcode == "CALL_METHOD" and isinstance(node, ast.Attribute)
-            found.setdefault(key, []).append(syntax.site_of((is_method and syntax.parent(node)) or node))
+            found.setdefault(key, []).append(
+                syntax.site_of((is_method and syntax.parent(node)) or node)
+            )
     return found
 
 

@@ -15,7 +15,9 @@ def is_silenced(finding: Finding, ignored: Collection[str]) -> bool:
     if finding.kind in ignored:
         return True
     sites = {finding.origin, finding.trigger, *(event.site for event in finding.events)}
-    comments = (_COMMENT.search(line) for site in sites if site for line in _lines_of_statement(site))
+    comments = (
+        _COMMENT.search(line) for site in sites if site for line in _lines_of_statement(site)
+    )
     return any(c and (c[1] is None or finding.kind in re.split(r"[\s,]+", c[1])) for c in comments)
 
 

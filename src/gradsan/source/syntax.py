@@ -10,7 +10,9 @@ from gradsan.source.files import SourceFile, node_at
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.While | ast.AsyncFor
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-STORING_METHODS = frozenset({"append", "appendleft", "extend", "add", "insert", "put", "push", "update"})
+STORING_METHODS = frozenset(
+    {"append", "appendleft", "extend", "add", "insert", "put", "push", "update"}
+)
 
 
 def parent(node: ast.AST) -> ast.AST | None:
@@ -38,7 +40,9 @@ def statement(node: ast.AST) -> ast.stmt:
 
 def scope(node: ast.AST) -> ast.AST:
     """The function or module that the node is in."""
-    return next((above for above in ancestors(node) if isinstance(above, Function | ast.Module)), node)
+    return next(
+        (above for above in ancestors(node) if isinstance(above, Function | ast.Module)), node
+    )
 
 
 def enclosing(node: ast.AST) -> Iterator[ast.AST]:
@@ -52,7 +56,9 @@ def enclosing(node: ast.AST) -> Iterator[ast.AST]:
 def loops(node: ast.AST) -> list[ast.AST]:
     """The loops that repeat the node in its own function, innermost first."""
     around = [above for above in enclosing(node) if isinstance(above, Loop | Comprehension)]
-    return [loop for loop in around if not (isinstance(loop, ast.For) and contains(loop.iter, node))]
+    return [
+        loop for loop in around if not (isinstance(loop, ast.For) and contains(loop.iter, node))
+    ]
 
 
 def block(node: ast.stmt) -> list[ast.stmt]:
@@ -103,7 +109,14 @@ def text(node: ast.AST) -> str:
 def site_of(node: ast.AST) -> Site:
     names = [above.name for above in ancestors(node) if isinstance(above, Function | ast.ClassDef)]
     (line, column), (end_line, end_column) = start(node), end(node)
-    return Site(file_of(node).path, line, end_line, column, end_column, ".".join(reversed(names)) or "<module>")
+    return Site(
+        file_of(node).path,
+        line,
+        end_line,
+        column,
+        end_column,
+        ".".join(reversed(names)) or "<module>",
+    )
 
 
 def nodes_at(stack: Stack) -> list[ast.expr | ast.stmt]:
@@ -116,7 +129,13 @@ def identifier(node: ast.AST) -> str:
         node = node.value
     if isinstance(node, ast.Call):
         return identifier(node.func)
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    return (
+        node.id
+        if isinstance(node, ast.Name)
+        else node.attr
+        if isinstance(node, ast.Attribute)
+        else ""
+    )
 
 
 def root_name(node: ast.AST) -> str:
@@ -126,28 +145,46 @@ def root_name(node: ast.AST) -> str:
 
 
 def calls(node: ast.AST | None, *names: str) -> bool:
-    return isinstance(node, ast.Call) and identifier(node.func) in names and not isinstance(node.func, ast.Subscript)
+    return (
+        isinstance(node, ast.Call)
+        and identifier(node.func) in names
+        and not isinstance(node.func, ast.Subscript)
+    )
 
 
 def keyword(call: ast.AST | None, name: str) -> ast.keyword | None:
     return next((given for given in getattr(call, "keywords", ()) if given.arg == name), None)
 
 
-def variables(node: ast.AST, context: type[ast.expr_context] = ast.Load) -> list[ast.Name | ast.Attribute]:
-    found = [n for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, context)]
+def variables(
+    node: ast.AST, context: type[ast.expr_context] = ast.Load
+) -> list[ast.Name | ast.Attribute]:
+    found = [
+        n
+        for n in ast.walk(node)
+        if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, context)
+    ]
     return sorted(found, key=start)
 
 
 def header(node: ast.stmt) -> ast.AST:
     """What a statement evaluates itself, without its body."""
-    return node.iter if isinstance(node, ast.For) else node.test if isinstance(node, ast.If | ast.While) else node
+    return (
+        node.iter
+        if isinstance(node, ast.For)
+        else node.test
+        if isinstance(node, ast.If | ast.While)
+        else node
+    )
 
 
 def targets(node: ast.AST) -> list[ast.expr]:
     """What a statement stores into: assigned names, or the container that it adds to."""
     if isinstance(node, ast.Assign):
         return node.targets
-    if isinstance(node, ast.AugAssign | ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension):
+    if isinstance(
+        node, ast.AugAssign | ast.AnnAssign | ast.For | ast.NamedExpr | ast.comprehension
+    ):
         return [node.target]
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         method = node.value.func
@@ -175,7 +212,11 @@ def stored_value(node: ast.AST) -> ast.expr | None:
         return node.value.args[-1] if isinstance(node.value, ast.Call) and node.value.args else None
     if isinstance(node, ast.For | ast.comprehension):
         return node.iter
-    return node.value if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr) else None
+    return (
+        node.value
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr)
+        else None
+    )
 
 
 def value_for(target: ast.expr) -> ast.expr | None:
@@ -183,5 +224,9 @@ def value_for(target: ast.expr) -> ast.expr | None:
     value, above = stored_value(statement(target)), parent(target)
     if isinstance(above, ast.Tuple):
         is_paired = isinstance(value, ast.Tuple) and len(value.elts) == len(above.elts)
-        return value.elts[above.elts.index(target)] if isinstance(value, ast.Tuple) and is_paired else None
+        return (
+            value.elts[above.elts.index(target)]
+            if isinstance(value, ast.Tuple) and is_paired
+            else None
+        )
     return value

@@ -13,7 +13,10 @@ from gradsan.trials.state import Scope
 
 _FORGIVABLE = ("shared-graph", "modified-in-place")
 _BAD_WRITES = ("modified-in-place", "forbidden-operation")
-_WOULD_HAVE_SENT, _SAME_TWICE = "what its losses would have sent", "whether it gives the same numbers twice"
+_WOULD_HAVE_SENT, _SAME_TWICE = (
+    "what its losses would have sent",
+    "whether it gives the same numbers twice",
+)
 
 
 @dataclass
@@ -40,13 +43,19 @@ class Baseline:
             again = self._rerun(_SAME_TWICE, forgiving=forgiving)
             if compare(before, again, "nothing", None).objection:
                 result = compare(before, after, changes, None, values=False)
-                result.lines = ["values were not compared, since two runs of the original differ; no gradient is lost"]
+                result.lines = [
+                    "values were not compared, since two runs of the original differ; no gradient is lost"
+                ]
                 return result
-            result = compare(before, after, changes, replace(scope, unsteady=unsteady_state(before, again)))
+            result = compare(
+                before, after, changes, replace(scope, unsteady=unsteady_state(before, again))
+            )
         if result.objection:
             return result
         if forgiving:
-            result.lines.insert(0, "the original fails, so it is compared with what its losses would have sent")
+            result.lines.insert(
+                0, "the original fails, so it is compared with what its losses would have sent"
+            )
         result.lines = result.lines or ["no gradients could be compared"]
         return result
 
@@ -55,7 +64,8 @@ class Baseline:
         return Scope(
             touched.identifiers(self.edited, edited),
             spares_writes=not kinds.isdisjoint(_BAD_WRITES),
-            spares_variables="non-leaf-grad" in kinds,  # the program then reads a gradient where it read None
+            spares_variables="non-leaf-grad"
+            in kinds,  # the program then reads a gradient where it read None
         )
 
     def _rerun(self, purpose: str, *, forgiving: bool) -> Run:
@@ -67,7 +77,9 @@ class Baseline:
             elif self.run.ended:
                 past = max(self.run.step, 1)  # so that it gets to the end again
             run = self.runner.run(self.edited, past, last, forgiving=forgiving)
-            self._again[forgiving, purpose] = _first_step(run) if forgiving and self.run.step <= 1 else run
+            self._again[forgiving, purpose] = (
+                _first_step(run) if forgiving and self.run.step <= 1 else run
+            )
         return self._again[forgiving, purpose]
 
     def _shorter(self, after: Run, changes: str) -> str | None:
@@ -80,7 +92,12 @@ class Baseline:
         # Where the original failed, its last step may be another's first: an edit can add up a loop's losses.
         if not before.updates and after.step < before.step - has_raised:
             return f"the program ended in step {after.step}, and the original got to step {before.step}"
-        if before.ended and not has_raised and after.updates != before.updates and not allows(changes, "updates"):
+        if (
+            before.ended
+            and not has_raised
+            and after.updates != before.updates
+            and not allows(changes, "updates")
+        ):
             return f"the program made {count(after.updates, 'update')}, not {before.updates}"
         return None
 

@@ -17,13 +17,19 @@ def allows(changes: str, sort: str) -> bool:
     return CHANGES.index(changes) >= CHANGES.index(sort)
 
 
-def compare(before: Run, after: Run, changes: str, scope: Scope | None, *, values: bool = True) -> Comparison:
+def compare(
+    before: Run, after: Run, changes: str, scope: Scope | None, *, values: bool = True
+) -> Comparison:
     """Without a scope, only losses, gradients and updates are compared."""
     pairs = _pairs(before, after, changes)
     results = [pair.compare(scope, values=values) for pair in pairs]
-    result = next((one for one in results if one.objection), results[0] if results else Comparison())
+    result = next(
+        (one for one in results if one.objection), results[0] if results else Comparison()
+    )
     if len(results) > 1:
-        result.lines = [f"rank {pairs[results.index(result)].after.rank}, {line}" for line in result.lines]
+        result.lines = [
+            f"rank {pairs[results.index(result)].after.rank}, {line}" for line in result.lines
+        ]
     return result
 
 
@@ -44,17 +50,27 @@ def _pairs(before: Run, after: Run, changes: str) -> list["_Pair"]:
 
 def _by_rank(run: Run) -> dict[int, Progress]:
     """Processes that have no rank cannot be told apart."""
-    training = [one for one in run.progress if one.measures] or [one for one in run.progress if one.snapshots]
-    return {one.rank: one for one in training if sum(other.rank == one.rank for other in training) == 1}
+    training = [one for one in run.progress if one.measures] or [
+        one for one in run.progress if one.snapshots
+    ]
+    return {
+        one.rank: one for one in training if sum(other.rank == one.rank for other in training) == 1
+    }
 
 
 def _reached(progress: Progress, last: int) -> set[str]:
-    calls = [measure for measure in progress.measures if measure.what != "update" and measure.step <= last]
+    calls = [
+        measure
+        for measure in progress.measures
+        if measure.what != "update" and measure.step <= last
+    ]
     return {key for call in calls for key in call.gradients}
 
 
 class _Pair:
-    def __init__(self, before: Progress, after: Progress, changes: str, *, has_raised: bool) -> None:
+    def __init__(
+        self, before: Progress, after: Progress, changes: str, *, has_raised: bool
+    ) -> None:
         self.before, self.after, self.changes = before, after, changes
         self.has_raised = has_raised
         self.names = after.names | before.names
@@ -77,12 +93,18 @@ class _Pair:
             is_merged = any(measure.step != number for measure in before.measures)
             if before.failed or is_merged or self._describe(before, after)[1] != "nothing":
                 return agreement
-            agreement.exact = same_bits(before.sent, after.sent) and same_bits(before.followed, after.followed)
-            if agreement.exact or number == agreement.steps + 1:  # else rounding began in a step that is not measured
+            agreement.exact = same_bits(before.sent, after.sent) and same_bits(
+                before.followed, after.followed
+            )
+            if (
+                agreement.exact or number == agreement.steps + 1
+            ):  # else rounding began in a step that is not measured
                 agreement.steps = number
             if not agreement.exact:
                 return agreement
-        agreement.throughout = not self.has_raised  # a program that catches the error goes another way from there
+        agreement.throughout = (
+            not self.has_raised
+        )  # a program that catches the error goes another way from there
         return agreement
 
     def _compare_training(self, *, values: bool) -> Comparison:
@@ -90,8 +112,12 @@ class _Pair:
             return Comparison(objection=lost)
         told: list[tuple[int, str]] = []
         for number, before, after in self._steps():
-            if before.updates != after.updates and not (before.failed or allows(self.changes, "updates")):
-                return Comparison(objection=f"step {number} has {count(after.updates, 'update')}, not {before.updates}")
+            if before.updates != after.updates and not (
+                before.failed or allows(self.changes, "updates")
+            ):
+                return Comparison(
+                    objection=f"step {number} has {count(after.updates, 'update')}, not {before.updates}"
+                )
             if not values:
                 continue
             sentence, needs = self._describe(before, after)
@@ -105,9 +131,14 @@ class _Pair:
         return Comparison(_summary(told))
 
     def _lost(self) -> str | None:
-        before, after = _reached(self.before, self.after.step), _reached(self.after, self.after.step)
+        before, after = (
+            _reached(self.before, self.after.step),
+            _reached(self.after, self.after.step),
+        )
         if self.changes == "model":  # its parameters have other numbers
-            fewer = len(before & {key for one in self.before.measures for key in one.held}) - len(after)
+            fewer = len(before & {key for one in self.before.measures for key in one.held}) - len(
+                after
+            )
             return f"{count(fewer, 'parameter')} fewer would get a gradient" if fewer > 0 else None
         # Other leaves are known by their values, which differ after the first update.
         lasting = {key for key in self.trained if not key.startswith("leaf")}
@@ -118,11 +149,15 @@ class _Pair:
         ours, theirs = by_step(self.before.measures), by_step(self.after.measures)
         shift = 0
         for number, after in sorted(theirs.items()):
-            if (before := ours.get(number + shift)) is None or (shift and number + shift > FIRST_STEPS):
+            if (before := ours.get(number + shift)) is None or (
+                shift and number + shift > FIRST_STEPS
+            ):
                 return
             # A call in an inner loop counts as a step of its own, until an edit adds up that loop's losses.
             merged, extra = before, 0
-            while not (same_loss(merged, after) or merged.updates) and (more := ours.get(number + shift + extra + 1)):
+            while not (same_loss(merged, after) or merged.updates) and (
+                more := ours.get(number + shift + extra + 1)
+            ):
                 merged, extra = Step(merged.measures + more.measures), extra + 1
             if self.changes == "nothing" and same_loss(merged, after):
                 before, shift = merged, shift + extra
@@ -136,12 +171,18 @@ class _Pair:
     def _describe(self, before: Step, after: Step) -> tuple[str, str]:
         """What differs, and the least that a fix must declare for that."""
         if before.failed:
-            is_same = shares_a_loss(before, after) or len(after.losses) < len(before.losses) or not before.losses
+            is_same = (
+                shares_a_loss(before, after)
+                or len(after.losses) < len(before.losses)
+                or not before.losses
+            )
             reached = count(len(self.trained & after.sent.keys()), "parameter")
             sentence = f"the original gives no gradients to compare; gradient now reaches {reached}"
             return (sentence, "nothing") if is_same else (f"another loss; {sentence}", "gradients")
         if self.changes == "model":  # its parameters have other numbers
-            return ("same loss" if same_loss(before, after) else "another loss") + "; other parameters", "model"
+            return (
+                "same loss" if same_loss(before, after) else "another loss"
+            ) + "; other parameters", "model"
         overflowed = before.overflowed | after.overflowed
         keys = sorted(self.trained & (before.sent.keys() | after.sent.keys()) - overflowed)
         sent = differing(before.sent, after.sent, keys, before.tolerance)
@@ -152,15 +193,21 @@ class _Pair:
         if overflowed:
             parts.append("the GradScaler skips the update")
         elif followed != sent:
-            parts.append(f"another update for {self._phrase(followed)}" if followed else "same updates")
+            parts.append(
+                f"another update for {self._phrase(followed)}" if followed else "same updates"
+            )
         if same_loss(before, after):
             return "; ".join(["same loss", *parts]), "one-loss" if sent or followed else "nothing"
         if shares_a_loss(before, after):
             return "; ".join(["one loss the same and one not", *parts]), "one-loss"
-        return "; ".join([f"loss {sum(after.losses):.6g}, not {sum(before.losses):.6g}", *parts]), "model"
+        return "; ".join(
+            [f"loss {sum(after.losses):.6g}, not {sum(before.losses):.6g}", *parts]
+        ), "model"
 
     def _phrase(self, keys: list[str]) -> str:
-        layers = dict.fromkeys(name.rpartition(".")[0] or name for key in keys if (name := self.names.get(key)))
+        layers = dict.fromkeys(
+            name.rpartition(".")[0] or name for key in keys if (name := self.names.get(key))
+        )
         return listing(f"`{layer}`" for layer in layers) or count(len(keys), "parameter")
 
 
@@ -170,5 +217,7 @@ def _summary(told: list[tuple[int, str]]) -> list[str]:
         first, *rest = [number for number, _ in group]
         span = f"steps {first} to {rest[-1]}" if rest else f"step {first}"
         is_sampled = bool(rest) and rest[-1] - first > len(rest)
-        lines.append(f"{len(rest) + 1} of {span}: {sentence}" if is_sampled else f"{span}: {sentence}")
+        lines.append(
+            f"{len(rest) + 1} of {span}: {sentence}" if is_sampled else f"{span}: {sentence}"
+        )
     return lines

@@ -33,14 +33,28 @@ class Runner:
     """Called once for each server that a trial is kept from."""
     _refused: set[str] = field(default_factory=set)
 
-    def run(self, edited: EditedFiles, past: int | None = None, as_far_as: int = 0, *, forgiving: bool = False) -> Run:
+    def run(
+        self,
+        edited: EditedFiles,
+        past: int | None = None,
+        as_far_as: int = 0,
+        *,
+        forgiving: bool = False,
+    ) -> Run:
         orders = Orders(self.most_steps, past, as_far_as, forgiving)
         run = self._run(edited, orders)
-        if run.crashed and (weaker := starting.without_overlay(self.containment, f"{run.error} {run.last_line}")):
+        if run.crashed and (
+            weaker := starting.without_overlay(self.containment, f"{run.error} {run.last_line}")
+        ):
             self.containment = weaker
             run = self._run(edited, orders)
         self._tell_refusals(run)
-        if run.failed_to_connect and run.refused_servers and past is not None and run.step > past + NEEDED_STEPS:
+        if (
+            run.failed_to_connect
+            and run.refused_servers
+            and past is not None
+            and run.step > past + NEEDED_STEPS
+        ):
             # As when it publishes its model. The sandbox stopped it, and not the edit.
             for progress in run.progress:
                 progress.stopped = True
@@ -72,14 +86,23 @@ class Runner:
                 last_line=starting.last_lines(box.folder)[-1][:200],
                 certain={finding.cause for finding in collector.certain()},
                 idle_seconds=idle_seconds or 0.0,
-                refused_addresses=[*starting.failed_lookups(box.folder), *outcome.refused_addresses],
+                refused_addresses=[
+                    *starting.failed_lookups(box.folder),
+                    *outcome.refused_addresses,
+                ],
                 refused_paths=outcome.refused_paths,
             )
 
     def _program(self, folder: Folder, orders: Orders) -> Program:
-        config = dataclasses.replace(self.config, ignore=frozenset(KINDS)) if orders.forgiving else self.config
+        config = (
+            dataclasses.replace(self.config, ignore=frozenset(KINDS))
+            if orders.forgiving
+            else self.config
+        )
         trial = dataclasses.asdict(orders)
-        return starting.program_for(self.command, folder, self.containment, config, trial=trial, helper=_HELPER)
+        return starting.program_for(
+            self.command, folder, self.containment, config, trial=trial, helper=_HELPER
+        )
 
     def _wait(self, box: sandbox.Sandbox, collector: Collector) -> float | None:
         """If the time runs out, gives how long the program had made no step."""

@@ -20,7 +20,9 @@ def program_for(
     watched = supervisor.environment(
         folder.shared,
         config,
-        shadow=None if containment.has_mounts else {"layer": folder.layer, "own_folder": folder.path},
+        shadow=None
+        if containment.has_mounts
+        else {"layer": folder.layer, "own_folder": folder.path},
         lookups=None if containment.allows_network else folder.lookups,
         startup="gradsan.trials.inside.startup",
         **settings,

@@ -38,7 +38,9 @@ class Scope:
         if before.sort == after.sort == "number":
             return any(word in self.identifiers for word in words(name))
         if "number" in (before.sort, after.sort):
-            return not (before.coarse or after.coarse)  # Python adds up what half precision rounds away
+            return not (
+                before.coarse or after.coarse
+            )  # Python adds up what half precision rounds away
         return not (self.spares_writes and is_written_less(before, after))
 
 

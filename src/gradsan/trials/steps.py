@@ -84,7 +84,9 @@ def same_loss(before: Step, after: Step) -> bool:
 def shares_a_loss(before: Step, after: Step) -> bool:
     """The other losses of a step may come after an update, which the edit was allowed to change."""
     pairs = [(a, b) for a in before.losses for b in after.losses]
-    return same_loss(before, after) or any(is_close(a, b, before.tolerance * abs(a) + 1e-9) for a, b in pairs)
+    return same_loss(before, after) or any(
+        is_close(a, b, before.tolerance * abs(a) + 1e-9) for a, b in pairs
+    )
 
 
 def same_bits(before: Gradients, after: Gradients) -> bool:
@@ -100,9 +102,13 @@ def is_near(before: Sketch, after: Sketch, margin: float) -> bool:
     return all(is_close(a, b, margin) for a, b in zip(before.sums, after.sums, strict=False))
 
 
-def differing(before: Gradients, after: Gradients, keys: Iterable[str], tolerance: float) -> list[str]:
+def differing(
+    before: Gradients, after: Gradients, keys: Iterable[str], tolerance: float
+) -> list[str]:
     """A missing gradient counts as zeros."""
-    largest = max((sketch.norm for sketch in before.values() if math.isfinite(sketch.norm)), default=0.0)
+    largest = max(
+        (sketch.norm for sketch in before.values() if math.isfinite(sketch.norm)), default=0.0
+    )
 
     def differs(key: str) -> bool:
         a, b = before.get(key), after.get(key)

@@ -30,7 +30,9 @@ def _lines(text: bytes) -> list[str]:
 
 def _on_changed_lines(old: list[str], new: list[str]) -> list[str]:
     changed = []
-    for change, start, end, new_start, new_end in difflib.SequenceMatcher(a=old, b=new).get_opcodes():
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(
+        a=old, b=new
+    ).get_opcodes():
         if change != "equal":
             changed += old[start:end] + new[new_start:new_end]
     return words("\n".join(changed))

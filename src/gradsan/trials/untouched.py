@@ -38,13 +38,17 @@ class Agreement:
 
 
 class Untouched:
-    def __init__(self, before: Progress, after: Progress, changes: str, agreement: Agreement, scope: Scope) -> None:
+    def __init__(
+        self, before: Progress, after: Progress, changes: str, agreement: Agreement, scope: Scope
+    ) -> None:
         self.changes, self.agreement, self.scope = changes, agreement, scope
         self.before, self.after = _in_steps(before), _in_steps(after)
         self.calls, self.other_calls = by_step(before.measures), by_step(after.measures)
         self.ends = _at_end(before), _at_end(after)
         shared = self.calls.keys() & self.other_calls.keys()
-        self.merges_calls = any(len(self.other_calls[step].losses) < len(self.calls[step].losses) for step in shared)
+        self.merges_calls = any(
+            len(self.other_calls[step].losses) < len(self.calls[step].losses) for step in shared
+        )
 
     def compare(self) -> Comparison:
         seen: list[tuple[int | None, list[Match]]] = []
@@ -111,7 +115,9 @@ class Untouched:
         return _without(self._in_step(step, _ROUNDED_TOLERANCE), {"optimizer", "setting"})
 
     def _at_first_call(self, step: int, tolerance: float = state.TOLERANCE) -> list[Match]:
-        return list(state.matches(self.before[step][:1], self.after[step][:1], self.scope, tolerance))
+        return list(
+            state.matches(self.before[step][:1], self.after[step][:1], self.scope, tolerance)
+        )
 
     def _has_drifted(self, found: Iterable[Match]) -> bool:
         trained = [match.is_same for match in found if match.before.trained]
@@ -122,8 +128,14 @@ class Untouched:
         if step != self.agreement.steps + 1 or step - 1 not in self.before:
             return []
         moves = state.matches(self.before[step - 1][:1], self.before[step][:1], self.scope)
-        most = _MOST_DRIFT * max((_distance(move) for move in moves if move.before.trained), default=math.inf)
-        return [match for match in self._at_first_call(step) if match.before.trained and _distance(match) > most]
+        most = _MOST_DRIFT * max(
+            (_distance(move) for move in moves if move.before.trained), default=math.inf
+        )
+        return [
+            match
+            for match in self._at_first_call(step)
+            if match.before.trained and _distance(match) > most
+        ]
 
     def _before_gradients(self, step: int) -> list[Match]:
         """For a step that begins with the same weights."""
@@ -146,14 +158,21 @@ class Untouched:
     def _apart_from_gradients(self) -> Iterator[Match]:
         """What step 1 leaves behind, whichever gradients it followed."""
         before, after = self.calls.get(1, Step()), self.other_calls.get(1, Step())
-        if before.failed or (len(before.losses), before.updates) != (len(after.losses), after.updates):
+        if before.failed or (len(before.losses), before.updates) != (
+            len(after.losses),
+            after.updates,
+        ):
             return  # step 2 may begin at another place
         for match in self._at_first_call(2):
             sort = match.before.sort
             if sort == "setting":  # a program may adapt its rate to its gradients
                 is_held = self._is_named(match)
             elif sort == "generator":  # other actions make an episode longer, and draw more
-                is_held = self.changes == "later-steps" and self._is_named(match) and not self._computes_more(2)
+                is_held = (
+                    self.changes == "later-steps"
+                    and self._is_named(match)
+                    and not self._computes_more(2)
+                )
             elif sort == "parameter":
                 is_held = _is_written_otherwise(match)
             else:
@@ -169,12 +188,16 @@ class Untouched:
 
 def _is_written_otherwise(match: Match) -> bool:
     """A running average of the weights gets other values, but it gets them by as many writes."""
-    return match.before.writes != match.after.writes and not (match.before.trained or match.after.trained)
+    return match.before.writes != match.after.writes and not (
+        match.before.trained or match.after.trained
+    )
 
 
 def _in_steps(progress: Progress) -> dict[int, list[Snapshot]]:
     during = [snapshot for snapshot in progress.snapshots if snapshot.moment != "end"]
-    return {step: list(group) for step, group in groupby(during, key=lambda snapshot: snapshot.step)}
+    return {
+        step: list(group) for step, group in groupby(during, key=lambda snapshot: snapshot.step)
+    }
 
 
 def _at_end(progress: Progress) -> list[Snapshot]:
@@ -190,7 +213,9 @@ def _without(found: Iterable[Match], sorts: Collection[str]) -> list[Match]:
 
 
 def _distance(match: Match) -> float:
-    return math.hypot(*(a - b for a, b in zip(match.before.sketch.sums, match.after.sketch.sums, strict=False)))
+    return math.hypot(
+        *(a - b for a, b in zip(match.before.sketch.sums, match.after.sketch.sums, strict=False))
+    )
 
 
 def _has_same_loss(before: Snapshot, after: Snapshot, tolerance: float) -> bool:

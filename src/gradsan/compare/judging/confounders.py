@@ -23,7 +23,9 @@ class Confounder:
     lines: list[Line] = field(default_factory=list)
 
 
-def other_weights(first: Recording, second: Recording, matching: Matching, update: int) -> Confounder | None:
+def other_weights(
+    first: Recording, second: Recording, matching: Matching, update: int
+) -> Confounder | None:
     """Only weights that appear in this update can be why it is the first to differ."""
     new = [pair for pair in matching.pairs if first.weights[pair.first].first_update == update]
     names = [pair.first for pair in new if not pair.starts_alike]
@@ -36,18 +38,28 @@ def other_weights(first: Recording, second: Recording, matching: Matching, updat
         return Confounder("weights", f"the runs start from other weights ({which})", advice)
     own = sum(first.weights[name].squares for name in matching.only_in_first)
     other = sum(second.weights[name].squares for name in matching.only_in_second)
-    is_rearranged = math.isclose(own, other, rel_tol=1e-4)  # as when three projections are fused into one
+    is_rearranged = math.isclose(
+        own, other, rel_tol=1e-4
+    )  # as when three projections are fused into one
     if not matching.pairs or (update == 1 and matching.uncompared and not is_rearranged):
-        return Confounder("weights", "each run has weights that match none of the other's", f"{_SAME_SHAPES} {advice}")
+        return Confounder(
+            "weights",
+            "each run has weights that match none of the other's",
+            f"{_SAME_SHAPES} {advice}",
+        )
     return None
 
 
 def unchecked_weights() -> Confounder:
     """After a single update. Later, a wrong gradient of such a weight shows in the others."""
-    return Confounder("weights", "each run trains weights that match none of the other's", _SAME_SHAPES)
+    return Confounder(
+        "weights", "each run trains weights that match none of the other's", _SAME_SHAPES
+    )
 
 
-def other_data(first: list[Op], second: list[Op], traces: tuple[Trace, Trace], precision: float) -> Confounder | None:
+def other_data(
+    first: list[Op], second: list[Op], traces: tuple[Trace, Trace], precision: float
+) -> Confounder | None:
     """Only the given ops of each trace are in doubt."""
     tolerance = max(_SAME_DATA, precision)
     own = _first_with_other_data(first, traces[1], tolerance)
@@ -58,7 +70,9 @@ def other_data(first: list[Op], second: list[Op], traces: tuple[Trace, Trace], p
         "Each update must get the same examples in both runs, however they are split into parts or over ranks. "
         "Shuffle and augment with a generator of their own that has a fixed seed, or switch that off."
     )
-    lines = [_line(side, op.place, _amount(op)) for side, op in zip(SIDES, (own, other), strict=True)]
+    lines = [
+        _line(side, op.place, _amount(op)) for side, op in zip(SIDES, (own, other), strict=True)
+    ]
     return Confounder("data", "the runs see other data", advice, lines)
 
 
@@ -68,7 +82,9 @@ def _first_with_other_data(ops: list[Op], other: Trace, tolerance: float) -> Op 
     own_pooled = _pooled([op for op in ops if op.data])
     if own_pooled and pooled and _is_same_data(own_pooled, pooled, tolerance):
         return None
-    unmatched = (op for op in ops if op.data and not any(_is_same_data(op, one, tolerance) for one in inputs))
+    unmatched = (
+        op for op in ops if op.data and not any(_is_same_data(op, one, tolerance) for one in inputs)
+    )
     return next(unmatched, None)
 
 
@@ -111,13 +127,19 @@ def other_draws(traces: tuple[Trace, Trace], precision: float) -> Confounder | N
     dropouts = list(map(masks, traces))
     own, other = (sorted(draw.generator_states for draw in draws) for draws in dropouts)
     if own and other and own != other:
-        return Confounder("dropout", "the runs draw other dropout masks", _NO_DROPOUT, _first_of_each(dropouts))
+        return Confounder(
+            "dropout", "the runs draw other dropout masks", _NO_DROPOUT, _first_of_each(dropouts)
+        )
     drawn = [[draw for draw in trace.draws if draw.values] for trace in traces]
     ours, theirs = map(_by_place, drawn)
     tolerance = max(_SAME_DATA, precision)
-    if len(ours) == len(theirs) and all(agree(a, b, tolerance) for a, b in zip(ours, theirs, strict=True)):
+    if len(ours) == len(theirs) and all(
+        agree(a, b, tolerance) for a, b in zip(ours, theirs, strict=True)
+    ):
         return None
-    return Confounder("randomness", "the runs draw other random numbers", _NO_NOISE, _first_of_each(drawn))
+    return Confounder(
+        "randomness", "the runs draw other random numbers", _NO_NOISE, _first_of_each(drawn)
+    )
 
 
 def compiled_draws(updates: tuple[Update, Update]) -> Confounder | None:
@@ -127,8 +149,12 @@ def compiled_draws(updates: tuple[Update, Update]) -> Confounder | None:
             draw = (masks(update.trace) or update.trace.draws)[0]
             lines = [_line(side, draw.place, draw.name)]
             if draw.values is None:
-                return Confounder("dropout", "torch.compile draws other dropout masks", _NO_DROPOUT, lines)
-            return Confounder("randomness", "torch.compile draws other random numbers", _NO_NOISE, lines)
+                return Confounder(
+                    "dropout", "torch.compile draws other dropout masks", _NO_DROPOUT, lines
+                )
+            return Confounder(
+                "randomness", "torch.compile draws other random numbers", _NO_NOISE, lines
+            )
     return None
 
 
@@ -141,7 +167,11 @@ def _by_place(draws: list[Draw]) -> list[Summary]:
 
 
 def _first_of_each(draws: list[list[Draw]]) -> list[Line]:
-    return [_line(side, own[0].place, own[0].name) for side, own in zip(SIDES, draws, strict=True) if own]
+    return [
+        _line(side, own[0].place, own[0].name)
+        for side, own in zip(SIDES, draws, strict=True)
+        if own
+    ]
 
 
 def _line(side: str, place: Place, remark: str) -> Line:

@@ -72,7 +72,9 @@ class Step:
     @property
     def _beyond_tolerance(self) -> list[Gap]:
         """Those of the gradients if there are any, since the changes follow from them."""
-        return [gap for gap in self.gradients if gap.is_wide] or [gap for gap in self.changes if gap.is_wide]
+        return [gap for gap in self.gradients if gap.is_wide] or [
+            gap for gap in self.changes if gap.is_wide
+        ]
 
     @property
     def _may_be_a_kink(self) -> bool:
@@ -81,9 +83,16 @@ class Step:
         That is too rare for the noise to show. It goes a little beyond the tolerance, and is never a mere factor.
         """
         gaps = self._beyond_tolerance
-        if not gaps or self.number == 1 or self.is_exact or max(self.first.precision, self.second.precision) == FLOAT32:
+        if (
+            not gaps
+            or self.number == 1
+            or self.is_exact
+            or max(self.first.precision, self.second.precision) == FLOAT32
+        ):
             return False
-        is_slight = all(gap.distance < _SLIGHT * gap.allowed and not gap.has_known_cause for gap in gaps)
+        is_slight = all(
+            gap.distance < _SLIGHT * gap.allowed and not gap.has_known_cause for gap in gaps
+        )
         is_factor = all(vectors.cosine(gap.first, gap.second) > _PARALLEL for gap in gaps)
         return self.has_measured_noise and is_slight and not is_factor
 
@@ -99,7 +108,10 @@ class Step:
     def is_blind(self) -> bool:
         if self._may_be_a_kink:
             return True
-        return min((gap.allowed / gap.size for gap in self.gradients if gap.size), default=0.0) > _BLIND
+        return (
+            min((gap.allowed / gap.size for gap in self.gradients if gap.size), default=0.0)
+            > _BLIND
+        )
 
     @property
     def ends_comparison(self) -> bool:
@@ -122,7 +134,9 @@ def next_step(first: Recording, second: Recording, matching: Matching, earlier: 
     if found.is_skipped:
         return found
     found.has_measured_noise = any(any(side.noise[index : index + 1]) for side in (first, second))
-    has_steps = any(map(_is_stepped, [*found.first.weights.values(), *found.second.weights.values()]))
+    has_steps = any(
+        map(_is_stepped, [*found.first.weights.values(), *found.second.weights.values()])
+    )
     for pair in (*matching.pairs, *matching.lone):
         own = found.first.weights.get(pair.first, _UNTOUCHED)
         other = found.second.weights.get(pair.second, _UNTOUCHED)
@@ -130,9 +144,13 @@ def next_step(first: Recording, second: Recording, matching: Matching, earlier: 
             continue  # a gradient that nothing applies does no harm
         ours = tolerance.of_weight(first, pair.first, index)
         theirs = tolerance.of_weight(second, pair.second, index)
-        found.gradients.append(Gap(pair, own.gradient, other.gradient, _larger(ours.gradient, theirs.gradient)))
+        found.gradients.append(
+            Gap(pair, own.gradient, other.gradient, _larger(ours.gradient, theirs.gradient))
+        )
         found.changes.append(_change_gap(found, pair, _larger(ours.change, theirs.change)))
-    found.is_exact = all(gap.distance == 0 for gap in found.gradients) and (not earlier or earlier[-1].is_exact)
+    found.is_exact = all(gap.distance == 0 for gap in found.gradients) and (
+        not earlier or earlier[-1].is_exact
+    )
     if found.is_exact:
         _tighten_changes(found, first)
     recent = [step for step in earlier[-tolerance.WINDOW :] if not step.wide]
@@ -150,8 +168,12 @@ def _change_gap(step: Step, pair: Pair, allowed: float) -> Gap:
     ours, theirs = step.first.groups[own.group], step.second.groups[other.group]
     if ours == theirs:
         gap.allowed = _larger(allowed, tolerance.SAME_OPTIMIZER * gap.size)
-    elif ours["optimizer"] == theirs["optimizer"] and any(ours.get(name) != theirs.get(name) for name in _SETTINGS):
-        gap.allowed = tolerance.rounding(own, step.number - 1).change  # noise need not explain what these do
+    elif ours["optimizer"] == theirs["optimizer"] and any(
+        ours.get(name) != theirs.get(name) for name in _SETTINGS
+    ):
+        gap.allowed = tolerance.rounding(
+            own, step.number - 1
+        ).change  # noise need not explain what these do
         gap.has_known_cause = True
     return gap
 
@@ -161,7 +183,9 @@ def _tighten_changes(step: Step, first: Recording) -> None:
     for gap in step.changes:
         if entry := step.first.weights.get(gap.pair.first):
             last_digits = first.weights[gap.pair.first].precision * entry.norm
-            gap.allowed = min(gap.allowed, max(tolerance.SAME_OPTIMIZER * gap.size, 2 * last_digits))
+            gap.allowed = min(
+                gap.allowed, max(tolerance.SAME_OPTIMIZER * gap.size, 2 * last_digits)
+            )
 
 
 def _allow_for_drift(gaps: list[Gap], earlier: list[list[Gap]]) -> None:

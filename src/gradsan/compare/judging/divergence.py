@@ -33,8 +33,14 @@ class Divergence:
         if not gaps or len(gaps) < len(self.gaps):
             return None
         largest = max(gaps, key=lambda gap: gap.distance / gap.allowed)
-        ratio = vectors.dot(largest.first, largest.second) / vectors.dot(largest.first, largest.first)
-        return ratio if math.isfinite(ratio) and all(_is_explained(gap, ratio) for gap in gaps) else None
+        ratio = vectors.dot(largest.first, largest.second) / vectors.dot(
+            largest.first, largest.first
+        )
+        return (
+            ratio
+            if math.isfinite(ratio) and all(_is_explained(gap, ratio) for gap in gaps)
+            else None
+        )
 
     @property
     def is_everywhere(self) -> bool:
@@ -62,13 +68,17 @@ class Divergence:
     def what(self) -> str:
         if self.step.has_same_gradients:
             return "update"
-        is_apart = self.loss_ratio is not None and not math.isclose(self.loss_ratio, 1, rel_tol=self.tolerance)
+        is_apart = self.loss_ratio is not None and not math.isclose(
+            self.loss_ratio, 1, rel_tol=self.tolerance
+        )
         return "loss" if not self.has_same_loss and (is_apart or any(self.strayed)) else "gradients"
 
     @cached_property
     def _tolerances(self) -> list[float]:
         found = [gap.allowed / gap.size for gap in self.step.gradients if gap.size]
-        return [min(one, _WIDEST_FOR_OPS) for one in found if math.isfinite(one)] or [_WIDEST_FOR_OPS]
+        return [min(one, _WIDEST_FOR_OPS) for one in found if math.isfinite(one)] or [
+            _WIDEST_FOR_OPS
+        ]
 
     @property
     def tolerance(self) -> float:
@@ -77,7 +87,9 @@ class Divergence:
 
     @property
     def _full_traces(self) -> tuple[Trace, Trace] | None:
-        return self.traces if self.traces and all(trace.has_results for trace in self.traces) else None
+        return (
+            self.traces if self.traces and all(trace.has_results for trace in self.traces) else None
+        )
 
     @cached_property
     def strayed(self) -> tuple[list[Op], list[Op]]:
@@ -86,7 +98,9 @@ class Divergence:
         if traces is None or self.has_same_loss or self.step.has_same_gradients:
             return [], []
         own, other = (trace.ops for trace in traces)
-        return origin.strayed_forward(own, other, self.tolerance), origin.strayed_forward(other, own, self.tolerance)
+        return origin.strayed_forward(own, other, self.tolerance), origin.strayed_forward(
+            other, own, self.tolerance
+        )
 
     def confounder(self) -> Confounder | None:
         """If the losses agree, or one factor is all that differs, both saw the same data."""
@@ -102,7 +116,9 @@ class Divergence:
     @cached_property
     def culprits(self) -> list[tuple[str, Op]]:
         """The op at which each side parts from the other, the more telling one first."""
-        if self._full_traces is None or any(update.changes_when_compiled for update in self.updates):
+        if self._full_traces is None or any(
+            update.changes_when_compiled for update in self.updates
+        ):
             return []
         if self.what == "loss":
             return self._forward_culprits(self._full_traces)
@@ -113,12 +129,20 @@ class Divergence:
         if confounders.is_padded_otherwise(traces):
             strayed = tuple([op for op in ops if op.is_scalar] for ops in strayed)
         found = [(side, ops[0]) for side, ops in zip(SIDES, strayed, strict=True) if ops]
-        if not found:  # each op is right for its part of the batch, so the parts are weighted wrongly
-            found = [(side, trace.ops[-1]) for side, trace in zip(SIDES, traces, strict=True) if trace.ops]
+        if (
+            not found
+        ):  # each op is right for its part of the batch, so the parts are weighted wrongly
+            found = [
+                (side, trace.ops[-1])
+                for side, trace in zip(SIDES, traces, strict=True)
+                if trace.ops
+            ]
         return found[::-1]
 
     def _backward_culprits(self, traces: tuple[Trace, Trace]) -> list[tuple[str, Op]]:
-        factor = self.step.second.loss_factor / self.step.first.loss_factor * (self.loss_ratio or 1.0)
+        factor = (
+            self.step.second.loss_factor / self.step.first.loss_factor * (self.loss_ratio or 1.0)
+        )
         tolerance = median(self._tolerances)
         own, other = (trace.ops for trace in traces)
         own_names = {gap.pair.first for gap in self.gaps}
@@ -127,9 +151,17 @@ class Divergence:
             "second": (origin.BackwardSearch(other, own, tolerance, 1 / factor), other_names),
             "first": (origin.BackwardSearch(own, other, tolerance, factor), own_names),
         }
-        found = [(side, op) for side, (search, names) in searches.items() if (op := search.culprit(names))]
+        found = [
+            (side, op)
+            for side, (search, names) in searches.items()
+            if (op := search.culprit(names))
+        ]
         if not found and not self.is_everywhere and not self.odd_write:
-            found = [(side, op) for side, (search, names) in searches.items() if (op := search.user_of(names))]
+            found = [
+                (side, op)
+                for side, (search, names) in searches.items()
+                if (op := search.user_of(names))
+            ]
         return sorted(found, key=lambda one: not (one[1].is_cut or one[1].is_custom))
 
     @cached_property
@@ -146,7 +178,10 @@ class Divergence:
 
     def lines(self) -> list[Line]:
         if self.culprits:
-            return [Line(side, op.place.site, op.place.source, self._remark(op)) for side, op in self.culprits]
+            return [
+                Line(side, op.place.site, op.place.source, self._remark(op))
+                for side, op in self.culprits
+            ]
         if self.what == "update":
             places = [("second", self.step.second.place), ("first", self.step.first.place)]
             return [Line(side, place.site, place.source) for side, place in places if place]
@@ -168,4 +203,6 @@ class Divergence:
 
 def _is_explained(gap: Gap, ratio: float) -> bool:
     rest = vectors.distance(vectors.times(gap.first, ratio), gap.second)
-    return rest <= max(gap.allowed * max(abs(ratio), 1), _UNEXPLAINED * min(gap.distance, vectors.norm(gap.second)))
+    return rest <= max(
+        gap.allowed * max(abs(ratio), 1), _UNEXPLAINED * min(gap.distance, vectors.norm(gap.second))
+    )

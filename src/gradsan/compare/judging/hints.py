@@ -13,7 +13,9 @@ from gradsan.model.words import listing
 _NEAR = 0.03
 
 
-def hints(found: Divergence, recordings: tuple[Recording, Recording], earlier: Step | None) -> Iterator[str]:
+def hints(
+    found: Divergence, recordings: tuple[Recording, Recording], earlier: Step | None
+) -> Iterator[str]:
     yield from _not_finite(found)
     yield from _without_gradient(found, recordings)
     if found.what == "update":
@@ -40,7 +42,9 @@ def _names(gaps: list[Gap]) -> str:
 
 def _not_finite(found: Divergence) -> Iterator[str]:
     for side in SIDES:
-        if gaps := [gap for gap in found.gaps if not math.isfinite(vectors.norm(getattr(gap, side)))]:
+        if gaps := [
+            gap for gap in found.gaps if not math.isfinite(vectors.norm(getattr(gap, side)))
+        ]:
             yield f"The {side} run has NaN or infinity for {_names(gaps)}. `gradsan run --nan` finds the op."
 
 
@@ -53,7 +57,9 @@ def _without_gradient(found: Divergence, recordings: tuple[Recording, Recording]
         if not any(names):
             yield f"In the {side} run, no gradient reaches {_names(lacking)}, or it has no such weight."
         elif found.what == "update":
-            has_optimizer = any(name in update.weights and update.weights[name].group is not None for name in names)
+            has_optimizer = any(
+                name in update.weights and update.weights[name].group is not None for name in names
+            )
             reason = "" if has_optimizer else " No optimizer holds it."
             yield f"In the {side} run, the update leaves {_names(lacking)} unchanged.{reason}"
         elif all(name and recording.weights[name].is_frozen for name in names):
@@ -75,7 +81,9 @@ def times_as_large(ratio: float) -> str:
 def _about_factor(found: Divergence, ratio: float) -> str:
     which = "gradients" if found.is_everywhere else "gradients of these weights"
     fact = f"The second run's {which} are {times_as_large(ratio)}"
-    for side, update, ranks, factor in zip(SIDES, found.updates, found.ranks, (1 / ratio, ratio), strict=True):
+    for side, update, ranks, factor in zip(
+        SIDES, found.updates, found.ranks, (1 / ratio, ratio), strict=True
+    ):
         parts = update.calls
         if ranks > 1 and math.isclose(factor, 1 / ranks, rel_tol=_NEAR):
             return (
@@ -90,15 +98,25 @@ def _about_factor(found: Divergence, ratio: float) -> str:
             return f"{fact}: are the {side}'s gradients added up over its {ranks} ranks, and not averaged?"
         if update.loss_factor > ranks and factor < 1 and update.trace and update.trace.writes:
             return f"{fact}. Does the {side} clip them before scaler.unscale_(), while they are still scaled?"
-        if update.loss_factor > ranks and math.isclose(factor, update.loss_factor / ranks, rel_tol=_NEAR):
+        if update.loss_factor > ranks and math.isclose(
+            factor, update.loss_factor / ranks, rel_tol=_NEAR
+        ):
             return f"{fact}, by the factor of the {side}'s GradScaler. Does it call scaler.step(optimizer)?"
-    if found.what == "loss" and found.loss_ratio and math.isclose(found.loss_ratio, ratio, rel_tol=1e-3):
+    if (
+        found.what == "loss"
+        and found.loss_ratio
+        and math.isclose(found.loss_ratio, ratio, rel_tol=1e-3)
+    ):
         return f"{fact}, and so is its loss. Is one a sum and the other a mean, or is it divided by another number?"
     return f"{fact}."
 
 
 def _one_sided_dropout(found: Divergence) -> Iterator[str]:
-    own, other = (bool(confounders.masks(trace)) for trace in found.traces) if found.traces else (False, False)
+    own, other = (
+        (bool(confounders.masks(trace)) for trace in found.traces)
+        if found.traces
+        else (False, False)
+    )
     if own != other:
         yield f"Only the {SIDES[other]} run has dropout at work. Is model.train() missing in the {SIDES[own]}?"
 
@@ -108,7 +126,9 @@ def _mean_of_means(found: Divergence) -> Iterator[str]:
         is_culprit = any(own_side == side and op.is_scalar for own_side, op in found.culprits)
         sizes = next((op.part_sizes for op in strayed if len(set(op.part_sizes)) > 1), None)
         if sizes and is_culprit:
-            shown = ", ".join(f"{size:g}" for size in sizes[:8]) + (", ..." if len(sizes) > 8 else "")
+            shown = ", ".join(f"{size:g}" for size in sizes[:8]) + (
+                ", ..." if len(sizes) > 8 else ""
+            )
             yield (
                 f"The {side} run takes a mean of means over parts of unequal size ({shown}), so an item in a small "
                 "part counts for more. Add up each part's losses, and divide by the number of items in all parts."
@@ -121,7 +141,10 @@ def _not_cleared(found: Divergence, earlier: Step | None) -> Iterator[str]:
         return
     for side, other in (SIDES, SIDES[::-1]):
         rests = [
-            vectors.distance(getattr(gap, side), vectors.plus(getattr(gap, other), before[gap.pair])) / gap.distance
+            vectors.distance(
+                getattr(gap, side), vectors.plus(getattr(gap, other), before[gap.pair])
+            )
+            / gap.distance
             for gap in found.gaps
         ]
         if all(rest < _NEAR for rest in rests):
@@ -137,7 +160,9 @@ def _about_optimizers(found: Divergence) -> Iterator[str]:
         names = ["optimizer"] if own.get("optimizer") != other.get("optimizer") else []
         for name in [*names, *sorted(own.keys() & other.keys())]:
             if own and other and own[name] != other[name]:
-                sentences.append(f"`{name}` is {own[name]} in the first run and {other[name]} in the second.")
+                sentences.append(
+                    f"`{name}` is {own[name]} in the first run and {other[name]} in the second."
+                )
     yield from list(dict.fromkeys(sentences))[:4]
 
 

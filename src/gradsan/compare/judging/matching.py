@@ -52,7 +52,9 @@ def match(first: Recording, second: Recording) -> Matching:
         for own in unmatched:
             alike = others[_shape(own.weight)]
             choices = [alike[own.name]] if own.name in alike else []
-            other = next((one for one in (choices if needs_name else alike.values()) if fits(own, one)), None)
+            other = next(
+                (one for one in (choices if needs_name else alike.values()) if fits(own, one)), None
+            )
             if other:
                 pairs[own.name] = Pair(own.name, other.name, _start_alike(own, other))
                 del alike[other.name]
@@ -76,7 +78,9 @@ def _candidates(recording: Recording) -> list[_Candidate]:
         for name, entry in update.weights.items():
             if entry.gradient is not None:
                 gradients.setdefault(name, entry.gradient)
-    return [_Candidate(name, weight, gradients.get(name)) for name, weight in recording.weights.items()]
+    return [
+        _Candidate(name, weight, gradients.get(name)) for name, weight in recording.weights.items()
+    ]
 
 
 def _shape(weight: Weight) -> tuple[int, ...]:
@@ -87,7 +91,9 @@ def _start_alike(own: _Candidate, other: _Candidate) -> bool:
     """One may be the other's values, cast to half precision."""
     precisions = {own.weight.precision, other.weight.precision}
     tolerance = max(precisions) if len(precisions) > 1 else _SAME_START
-    return vectors.distance(own.weight.start, other.weight.start) <= tolerance * vectors.norm(own.weight.start)
+    return vectors.distance(own.weight.start, other.weight.start) <= tolerance * vectors.norm(
+        own.weight.start
+    )
 
 
 def _start_and_gradient_alike(own: _Candidate, other: _Candidate) -> bool:

@@ -16,11 +16,15 @@ _STRICTER = 10
 def strayed_forward(own: list[Op], other: list[Op], tolerance: float) -> list[Op]:
     """In forward order."""
     index = OpIndex(other)
-    sound = [i for i, op in enumerate(own) if _is_telling(op) and index.has(op, tolerance / _STRICTER)]
+    sound = [
+        i for i, op in enumerate(own) if _is_telling(op) and index.has(op, tolerance / _STRICTER)
+    ]
     vouched_for = set(sound)
     for i in sound:
         for operand in own[i].operands:
-            if operand < i and operand not in vouched_for:  # a later one feeds only the later rounds of a loop
+            if (
+                operand < i and operand not in vouched_for
+            ):  # a later one feeds only the later rounds of a loop
                 vouched_for.add(operand)
                 sound.append(operand)
     return [op for i, op in enumerate(own) if i not in vouched_for and not index.has(op, tolerance)]
@@ -50,17 +54,23 @@ class BackwardSearch:
         reached = sorted(self._reached_from(weights))
         strayed = [i for i in reached if self._has_gradient_to_compare(self._ops[i])]
         if not strayed:  # it lies among ops that the other program spells otherwise
-            unusual = [self._ops[i] for i in reached if self._ops[i].is_cut or self._ops[i].is_custom]
+            unusual = [
+                self._ops[i] for i in reached if self._ops[i].is_cut or self._ops[i].is_custom
+            ]
             return next((op for op in reversed(unusual) if not self._counterparts(op)), None)
         last = max(strayed)
         if not self._ops[last].is_tracked:
             return self._cut_above(last)
-        consumers = [self._ops[i] for i in self._consumers[last] if not self._ops[i].is_inside_custom]
+        consumers = [
+            self._ops[i] for i in self._consumers[last] if not self._ops[i].is_inside_custom
+        ]
         return max(reversed(consumers), key=self._suspicion, default=self._ops[last])
 
     def user_of(self, weights: set[str]) -> Op | None:
         """For when every op received the same gradient, and yet these weights did not."""
-        users = [op for op in self._ops if weights.intersection(op.weights) and not op.is_inside_custom]
+        users = [
+            op for op in self._ops if weights.intersection(op.weights) and not op.is_inside_custom
+        ]
         return max(reversed(users), key=self._suspicion, default=None)
 
     def _reached_from(self, weights: set[str]) -> list[int]:
@@ -75,7 +85,11 @@ class BackwardSearch:
         return reached
 
     def _counterparts(self, op: Op) -> list[Op]:
-        return [other for other in self._index.counterparts(op, self._tolerance) if not other.is_inside_custom]
+        return [
+            other
+            for other in self._index.counterparts(op, self._tolerance)
+            if not other.is_inside_custom
+        ]
 
     def _has_gradient_to_compare(self, op: Op) -> bool:
         counterparts = [] if op.is_inside_custom or op.is_scalar else self._counterparts(op)
@@ -83,7 +97,9 @@ class BackwardSearch:
 
     def _has_same_gradient(self, op: Op) -> bool:
         for other in self._counterparts(op):
-            if self._agree(op.gradient, other.gradient) or self._agree(op.first_gradient, other.first_gradient):
+            if self._agree(op.gradient, other.gradient) or self._agree(
+                op.first_gradient, other.first_gradient
+            ):
                 return True
         return False
 

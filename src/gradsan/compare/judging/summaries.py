@@ -29,13 +29,17 @@ def _agree_in_sums(a: Summary, b: Summary, tolerance: float) -> bool:
 
 def _resized(summary: Summary, count: int) -> Summary:
     factor = count / max(summary.count, 1)
-    return Summary(count, summary.total * factor, summary.absolute * factor, summary.squares * factor)
+    return Summary(
+        count, summary.total * factor, summary.absolute * factor, summary.squares * factor
+    )
 
 
 def _scalars_agree(a: Summary, b: Summary, tolerance: float) -> bool:
     """The losses of the parts add up to that of the whole batch, or average to it. Their squares do not."""
     mean_of_b = _resized(b, a.count).total
-    return math.isclose(a.total, b.total, rel_tol=tolerance) or math.isclose(a.total, mean_of_b, rel_tol=tolerance)
+    return math.isclose(a.total, b.total, rel_tol=tolerance) or math.isclose(
+        a.total, mean_of_b, rel_tol=tolerance
+    )
 
 
 def results_agree(a: Op, b: Op, tolerance: float) -> bool:

@@ -69,12 +69,16 @@ def of_weight(recording: Recording, name: str, index: int) -> Noise:
     gradient = margin * max((noise.gradient for noise in recent), default=0.0)
     change = margin * max((noise.change for noise in recent), default=0.0)
     precision = recording.updates[index].precision
-    if recent and precision > FLOAT32:  # weights that start at zero cannot be moved by a share of themselves
+    if (
+        recent and precision > FLOAT32
+    ):  # weights that start at zero cannot be moved by a share of themselves
         gradient = max(gradient, precision * vectors.norm(entry.gradient))
         change = max(change, 2 * math.sqrt(precision) * vectors.norm(entry.change))
     if gradient > ROUGH * vectors.norm(entry.gradient):
         # These happen to single values, so one more run may well not show them.
-        flipped_signs = MARGIN * vectors.norm(entry.change) / math.sqrt(values)  # Adam's first steps are signs
+        flipped_signs = (
+            MARGIN * vectors.norm(entry.change) / math.sqrt(values)
+        )  # Adam's first steps are signs
         last_digits = weight.precision / 2 * entry.norm
         change = max(change, flipped_signs, last_digits)
         if len(recent) > 1:

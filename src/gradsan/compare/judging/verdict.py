@@ -16,7 +16,11 @@ def judge(first: Recording, second: Recording, matching: Matching) -> Comparison
     steps = differences.steps(first, second, matching)
     last = differences.last_step(steps)
     can_differ = last or not matching.pairs
-    if can_differ and (other_start := confounders.other_weights(first, second, matching, last.number if last else 1)):
+    if can_differ and (
+        other_start := confounders.other_weights(
+            first, second, matching, last.number if last else 1
+        )
+    ):
         comparison = _no_verdict(other_start)
     elif last and last.wide:
         comparison = _different(last, steps, (first, second))
@@ -35,18 +39,26 @@ def judge(first: Recording, second: Recording, matching: Matching) -> Comparison
 
 def _no_verdict(confounder: Confounder, update: int | None = None) -> Comparison:
     message = f"{confounder.message} in update {update}" if update else confounder.message
-    comparison = Comparison(None, message, what=confounder.what, lines=confounder.lines, hints=[confounder.advice])
+    comparison = Comparison(
+        None, message, what=confounder.what, lines=confounder.lines, hints=[confounder.advice]
+    )
     if update and update > 1:
         comparison.updates = update - 1
-        comparison.notes.append(f"Until then they are the same, over {count(update - 1, 'update')}.")
+        comparison.notes.append(
+            f"Until then they are the same, over {count(update - 1, 'update')}."
+        )
     return comparison
 
 
-def _different(step: Step, steps: list[Step], recordings: tuple[Recording, Recording]) -> Comparison:
+def _different(
+    step: Step, steps: list[Step], recordings: tuple[Recording, Recording]
+) -> Comparison:
     found = Divergence(step, (recordings[0].ranks, recordings[1].ranks))
     if confounder := found.confounder():
         return _no_verdict(confounder, step.number)
-    comparison = Comparison(False, _message(found), update=step.number, what=found.what, updates=step.number)
+    comparison = Comparison(
+        False, _message(found), update=step.number, what=found.what, updates=step.number
+    )
     comparison.parameters = [gap.pair.name for gap in found.gaps]
     comparison.ratio = found.ratio and float(f"{found.ratio:.6g}")
     comparison.lines = found.lines()
@@ -55,11 +67,15 @@ def _different(step: Step, steps: list[Step], recordings: tuple[Recording, Recor
     comparison.hints = list(hints.hints(found, recordings, earlier))
     own, other = step.first.loss, step.second.loss
     if found.what == "loss" and own is not None and other is not None:
-        comparison.notes.append(f"The loss of this update is {own:.7g} in the first run and {other:.7g} in the second.")
+        comparison.notes.append(
+            f"The loss of this update is {own:.7g} in the first run and {other:.7g} in the second."
+        )
     fault = step.first.trace_fault or step.second.trace_fault
     if found.traces is None and found.what != "update":
         why = f" ({fault})" if fault else ""
-        comparison.notes.append(f"Ops could not be traced{why}, so other data or dropout masks are not ruled out.")
+        comparison.notes.append(
+            f"Ops could not be traced{why}, so other data or dropout masks are not ruled out."
+        )
     return comparison
 
 
@@ -68,7 +84,9 @@ def _message(found: Divergence) -> str:
     if found.what == "update":
         return f"update {number} moves the weights differently, though its gradients agree"
     if found.what == "gradients":
-        return f"the gradients differ in update {number}" + (", though the loss agrees" if found.has_same_loss else "")
+        return f"the gradients differ in update {number}" + (
+            ", though the loss agrees" if found.has_same_loss else ""
+        )
     if own is None or other is None:
         return f"the forward pass and the gradients differ in update {number}"
     return f"the loss and the gradients differ in update {number}"
@@ -81,11 +99,17 @@ def _same_until(last: Step | None, steps: list[Step]) -> Comparison:
         return _no_verdict(_obstacle(last), last.number)
     if not agreed:
         advice = "--updates looks further. `gradsan run` tells why a program does not learn."
-        return _no_verdict(Confounder("no gradients", "no update of both runs applied a gradient", advice))
-    comparison = Comparison(True, f"gradients and updates agree over {count(len(agreed), 'update')}")
+        return _no_verdict(
+            Confounder("no gradients", "no update of both runs applied a gradient", advice)
+        )
+    comparison = Comparison(
+        True, f"gradients and updates agree over {count(len(agreed), 'update')}"
+    )
     comparison.updates = agreed[-1].number
     if last:
-        comparison.notes.append(f"From update {last.number} on, rounding alone drives the runs too far apart to tell.")
+        comparison.notes.append(
+            f"From update {last.number} on, rounding alone drives the runs too far apart to tell."
+        )
     comparison.notes += _about_scaled_loss(agreed[0])
     return comparison
 
@@ -102,16 +126,24 @@ def _reservations(first: Recording, second: Recording, matching: Matching) -> st
 def _obstacle(step: Step) -> Confounder:
     if step.is_skipped:
         message = f"only the {SIDES[step.second.is_skipped]} run's GradScaler skipped the step"
-        return Confounder("overflow", message, "Start it with a lower scale, as in GradScaler(init_scale=256).")
+        return Confounder(
+            "overflow", message, "Start it with a lower scale, as in GradScaler(init_scale=256)."
+        )
     if not step.is_finite:
-        return Confounder("not finite", "both runs have gradients that are not finite", "Try `gradsan run --nan`.")
+        return Confounder(
+            "not finite", "both runs have gradients that are not finite", "Try `gradsan run --nan`."
+        )
     advice = "Compare in float32, and make sure that each program gives the same numbers each time that it runs."
     return Confounder("noise", "rounding alone changes the gradients too much", advice)
 
 
 def _about_scaled_loss(step: Step) -> list[str]:
     own, other = step.first.loss, step.second.loss
-    if not (own and other) or not math.isfinite(own + other) or math.isclose(own, other, rel_tol=0.1):
+    if (
+        not (own and other)
+        or not math.isfinite(own + other)
+        or math.isclose(own, other, rel_tol=0.1)
+    ):
         return []
     is_rescaled = any(update.trace and update.trace.writes for update in (step.first, step.second))
     if not is_rescaled:
@@ -123,7 +155,10 @@ def _about_scaled_loss(step: Step) -> list[str]:
 
 
 def _rows(steps: list[Step], matching: Matching) -> list[Row]:
-    rows = {pair: Row(pair.name, [None] * len(steps), [None] * len(steps)) for pair in matching.pairs + matching.lone}
+    rows = {
+        pair: Row(pair.name, [None] * len(steps), [None] * len(steps))
+        for pair in matching.pairs + matching.lone
+    }
     for index, step in enumerate(steps):
         for gradient, change in zip(step.gradients, step.changes, strict=True):
             rows[gradient.pair].gradients[index] = gradient.relative()
@@ -131,7 +166,9 @@ def _rows(steps: list[Step], matching: Matching) -> list[Row]:
     return [row for row in rows.values() if any(row.gradients) or any(row.changes)]
 
 
-def _notes(first: Recording, second: Recording, matching: Matching, comparison: Comparison) -> list[str]:
+def _notes(
+    first: Recording, second: Recording, matching: Matching, comparison: Comparison
+) -> list[str]:
     notes = []
     for side, names in zip(SIDES, (matching.only_in_first, matching.only_in_second), strict=True):
         if names and not set(names) <= set(comparison.parameters):
@@ -140,7 +177,9 @@ def _notes(first: Recording, second: Recording, matching: Matching, comparison: 
             notes.append(f"Not compared, since only the {side} run has them: {quoted}.")
     for side, recording in zip(SIDES, (first, second), strict=True):
         if comparison.same and not all(update.ranks_agree for update in recording.updates):
-            notes.append(f"The ranks of the {side} run have different gradients. Only the first rank's are compared.")
+            notes.append(
+                f"The ranks of the {side} run have different gradients. Only the first rank's are compared."
+            )
     if first.without_dropout:
         notes.append("Dropout was switched off in both runs.")
     if first.torch != second.torch:

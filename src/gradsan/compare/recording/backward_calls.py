@@ -86,8 +86,14 @@ class BackwardCalls:
             update.loss_factor = self._scaler.get_scale()
             self._scaler = None
         for output, seed in zip(request.outputs, seeds, strict=True):
-            if isinstance(output, torch.Tensor) and output.numel() == 1 and nodes.has_plain_data(output):
-                loss = float(output.detach().real) * (1.0 if seed is None else float(seed.detach().real))
+            if (
+                isinstance(output, torch.Tensor)
+                and output.numel() == 1
+                and nodes.has_plain_data(output)
+            ):
+                loss = float(output.detach().real) * (
+                    1.0 if seed is None else float(seed.detach().real)
+                )
                 update.loss = (update.loss or 0.0) + loss / update.loss_factor
         losses = [self._tracer.maker_of(output) for output in tensors_in(request.outputs)]
         self._weights.used |= self._updates.open.table.add_forward(losses)
@@ -100,20 +106,30 @@ class BackwardCalls:
 
     def _leaves_of(self, request: calls.Request) -> dict[int, torch.Tensor]:
         roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
-        leaves = [node.variable for node in nodes.walk(roots) or () if type(node) is ACCUMULATE_GRAD]
+        leaves = [
+            node.variable for node in nodes.walk(roots) or () if type(node) is ACCUMULATE_GRAD
+        ]
         return {id(leaf): leaf for leaf in leaves if self._weights.is_weight(leaf)}
 
     def _follow_replaced_leaves(self, request: calls.Request) -> None:
         """A program without an optimizer may update a weight by making a new tensor in its place."""
         if not self._weights.held and self._updates.open.update.calls:
             with self._updates.looking():
-                bare = [leaf for leaf in self._leaves_of(request).values() if not isinstance(leaf, Parameter)]
+                bare = [
+                    leaf
+                    for leaf in self._leaves_of(request).values()
+                    if not isinstance(leaf, Parameter)
+                ]
                 self._weights.follow(bare, sys._getframe())  # noqa: SLF001
 
     def _note_gradients(self, request: calls.Request, result: Any) -> None:
         if not request.accumulates:
             for leaf, gradient in zip(request.inputs, result, strict=True):
-                if gradient is not None and isinstance(leaf, torch.Tensor) and self._weights.is_weight(leaf):
+                if (
+                    gradient is not None
+                    and isinstance(leaf, torch.Tensor)
+                    and self._weights.is_weight(leaf)
+                ):
                     for weight in self._updates.by_hand([leaf]):
                         self._updates.open.add_by_hand(weight, weight.gradient(gradient))
             return

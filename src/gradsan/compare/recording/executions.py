@@ -79,8 +79,14 @@ def locate(frame: FrameType) -> Location:
     inside_pytorch = None if outside is frame else stacks.place_of(frame)
     # By its text, since a program may have the same line twice, as in the two branches around DDP's no_sync().
     indentation = len(line) - len(line.lstrip())
-    span = (line.strip() or site.line, (site.column or 0) - indentation, (site.end_column or 0) - indentation)
-    return Location(Place(site, line.strip()), module, (module, inside_pytorch, None if is_pytorchs else span))
+    span = (
+        line.strip() or site.line,
+        (site.column or 0) - indentation,
+        (site.end_column or 0) - indentation,
+    )
+    return Location(
+        Place(site, line.strip()), module, (module, inside_pytorch, None if is_pytorchs else span)
+    )
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -96,7 +102,11 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 def part_size(name: str, arguments: tuple[Any, ...]) -> torch.Tensor | float | None:
     """For an op that gives one number: how many items it may be the mean of."""
     other = arguments[1] if len(arguments) > 1 else None
-    if name in _LOSSES_OVER_CLASSES and isinstance(other, torch.Tensor) and not other.is_floating_point():
+    if (
+        name in _LOSSES_OVER_CLASSES
+        and isinstance(other, torch.Tensor)
+        and not other.is_floating_point()
+    ):
         return (other >= 0).sum()
     if name in _DIVISIONS and isinstance(other, torch.Tensor):
         return None if other.requires_grad else other.detach().sum()
@@ -113,4 +123,8 @@ def token_counts(indices: torch.Tensor) -> torch.Tensor:
 
 def are_positions(indices: torch.Tensor) -> bool:
     """Those of a position embedding count upwards, and depend on the padding."""
-    return indices.ndim > 0 and indices.shape[-1] > 1 and float((indices.diff() == 1).float().mean()) > 0.5
+    return (
+        indices.ndim > 0
+        and indices.shape[-1] > 1
+        and float((indices.diff() == 1).float().mean()) > 0.5
+    )

@@ -39,13 +39,18 @@ class OpTable:
                 op.first_gradient = (op.first_gradient or Summary()) + gradient
                 seen.add(index)
 
-    def finish(self, names_of: Callable[[int], list[str]], module_names: Mapping[int, str]) -> Trace:
+    def finish(
+        self, names_of: Callable[[int], list[str]], module_names: Mapping[int, str]
+    ) -> Trace:
         for op, execution in zip(self.trace.ops, self._samples, strict=True):
             op.weights = [name for weight in execution.weights for name in names_of(weight)]
             op.module = module_names.get(execution.module or 0, "")
         if not self.trace.has_results:
             taking_data = [op for op in self.trace.ops if op.data]
-            self.trace.ops = [Op(op.name, op.place, op.module, data=op.data, tokens=op.tokens) for op in taking_data]
+            self.trace.ops = [
+                Op(op.name, op.place, op.module, data=op.data, tokens=op.tokens)
+                for op in taking_data
+            ]
         return self.trace
 
     def _new_ancestors(self, losses: Iterable[Execution]) -> list[Execution]:
@@ -67,7 +72,12 @@ class OpTable:
         if len(self._indices) >= _MOST_OPS:
             self.trace.has_results = False
             return None
-        op = Op(execution.name, execution.place, is_scalar=execution.is_scalar, is_tracked=execution.is_tracked)
+        op = Op(
+            execution.name,
+            execution.place,
+            is_scalar=execution.is_scalar,
+            is_tracked=execution.is_tracked,
+        )
         op.is_cut = execution.is_cut
         op.is_custom = execution.is_custom
         op.is_inside_custom = execution.is_inside_custom
@@ -92,4 +102,6 @@ class OpTable:
             op.data = (op.data or Summary()) + execution.data.read()
         if execution.tokens is not None:
             counts = execution.tokens.tolist()
-            op.tokens = [a + b for a, b in zip(op.tokens, counts, strict=True)] if op.tokens else counts
+            op.tokens = (
+                [a + b for a, b in zip(op.tokens, counts, strict=True)] if op.tokens else counts
+            )

@@ -12,7 +12,15 @@ from gradsan.compare.recording.weights import LiveWeight, precision_of
 from gradsan.model.recording import Sketch, Update, WeightUpdate
 from gradsan.observe.weights.fingerprints import Fingerprint
 
-_WAYS_OF_COMPUTING = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
+_WAYS_OF_COMPUTING = (
+    "params",
+    "param_names",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+    "initial_lr",
+)
 """Entries of a group of parameters that do not say what a step does."""
 
 
@@ -49,10 +57,14 @@ class OpenUpdate:
         self._by_hand: dict[str, _Entry] = {}
         """Weights that have a gradient and no optimizer. They count once they have moved."""
 
-    def add_group(self, optimizer: Optimizer, group: dict[str, Any], weights: list[LiveWeight]) -> None:
+    def add_group(
+        self, optimizer: Optimizer, group: dict[str, Any], weights: list[LiveWeight]
+    ) -> None:
         """A fused optimizer is handed the factor of a GradScaler, and gradients that still have it."""
         scale = getattr(optimizer, "grad_scale", None)
-        settings = {name: _spelled(value) for name, value in group.items() if name not in _WAYS_OF_COMPUTING}
+        settings = {
+            name: _spelled(value) for name, value in group.items() if name not in _WAYS_OF_COMPUTING
+        }
         settings["optimizer"] = type(optimizer).__name__
         if settings not in self.update.groups:
             self.update.groups.append(settings)
@@ -60,7 +72,9 @@ class OpenUpdate:
             gradient = weight.gradient()
             if gradient is not None and scale is not None:
                 gradient = [value / float(scale) for value in gradient]
-            self._entries[weight.name] = _Entry(weight, gradient, self.update.groups.index(settings))
+            self._entries[weight.name] = _Entry(
+                weight, gradient, self.update.groups.index(settings)
+            )
             self.update.precision = max(self.update.precision, precision_of(weight.holder))
 
     def add_by_hand(self, weight: LiveWeight, gradient: Sketch | None) -> None:
@@ -80,11 +94,15 @@ class OpenUpdate:
     def close(self, *, program_goes_on: bool) -> Update:
         """A program may go on changing the weights after the step, as when it clamps them."""
         for name, entry in (self._by_hand | self._entries).items():
-            values = entry.read_values() if program_goes_on or entry.values is None else entry.values
+            values = (
+                entry.read_values() if program_goes_on or entry.values is None else entry.values
+            )
             change = [new - old for new, old in zip(values, entry.weight.settled, strict=True)]
             entry.weight.settled = values
             entry.weight.has_moved |= any(change)
-            self.update.weights[name] = WeightUpdate(entry.gradient, change, math.hypot(*values), entry.group)
+            self.update.weights[name] = WeightUpdate(
+                entry.gradient, change, math.hypot(*values), entry.group
+            )
         return self.update
 
 

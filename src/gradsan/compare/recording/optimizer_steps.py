@@ -56,10 +56,14 @@ class OptimizerSteps:
         self._updates.steps += 1
         self._updates.open.stepped.add(id(optimizer))
         with self._updates.looking():
-            self._updates.open.update.place = self._updates.open.update.place or executions.locate(frame).place
+            self._updates.open.update.place = (
+                self._updates.open.update.place or executions.locate(frame).place
+            )
             self._weights.held_by(parameters_of(optimizer), frame)
             for group in optimizer.param_groups:
-                self._updates.open.add_group(optimizer, group, self._weights.held_by(group["params"], frame))
+                self._updates.open.add_group(
+                    optimizer, group, self._weights.held_by(group["params"], frame)
+                )
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._depth -= 1

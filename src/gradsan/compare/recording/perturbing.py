@@ -27,14 +27,20 @@ class Perturber:
             known = self._done.get(id(weight))
             if known is None or (self.may_repeat and known[1] != state):
                 self._done[id(weight)] = weight, state
-                self._scale(values.data)  # through .data, so that a graph that has saved it still runs
+                self._scale(
+                    values.data
+                )  # through .data, so that a graph that has saved it still runs
 
     def _scale(self, values: torch.Tensor) -> None:
         """Its factors depend only on its size, so that copies on other ranks stay equal."""
         generator = torch.Generator().manual_seed(values.numel())
-        noise = torch.randn(min(values.numel(), _PERIOD), generator=generator, dtype=torch.float32, device="cpu")
+        noise = torch.randn(
+            min(values.numel(), _PERIOD), generator=generator, dtype=torch.float32, device="cpu"
+        )
         factors = (1 + self._amount * noise).to(values.device)
-        in_memory_order = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+        in_memory_order = values.permute(
+            sorted(range(values.ndim), key=values.stride, reverse=True)
+        )
         if in_memory_order.is_contiguous():
             for chunk in in_memory_order.view(-1).split(_PERIOD):
                 chunk.copy_(chunk * factors[: len(chunk)])

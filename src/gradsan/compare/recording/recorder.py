@@ -20,7 +20,9 @@ _NOT_COMPUTING = ("data", "data=", "grad=", "requires_grad_", "detach")
 
 
 class Recorder:
-    def __init__(self, orders: Orders, send: Callable[[Message], None], stop: Callable[[], None]) -> None:
+    def __init__(
+        self, orders: Orders, send: Callable[[Message], None], stop: Callable[[], None]
+    ) -> None:
         """`stop` is called after the last update that is wanted. It need not return."""
         self._orders = orders
         self._tracer = Tracer(self)
@@ -74,7 +76,10 @@ class Recorder:
         self._perturber.may_repeat &= not self._is_time_to_perturb()
 
     def _is_time_to_perturb(self) -> bool:
-        return self._orders.perturb_from is not None and self._updates.coming >= self._orders.perturb_from
+        return (
+            self._orders.perturb_from is not None
+            and self._updates.coming >= self._orders.perturb_from
+        )
 
     def _compiled_call_begins(self) -> None:
         if self._is_time_to_perturb() and not self._has_perturbed_all and torch.is_grad_enabled():

@@ -64,7 +64,9 @@ class Restorer:
         self._undo.callback(optimizer.load_state_dict, copy.deepcopy(optimizer.state_dict()))
         for scheduler in self._schedulers:
             if getattr(scheduler, "optimizer", None) is optimizer:
-                self._undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+                self._undo.callback(
+                    scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict())
+                )
 
 
 def _reset(owner: object, name: str, value: object) -> None:

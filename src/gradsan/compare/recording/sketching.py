@@ -19,7 +19,9 @@ _ROWS_AT_ONCE = 256
 
 def sketch(tensor: torch.Tensor) -> Sketch:
     values = real_values(tensor)
-    row_sums = torch.zeros(_ROW_SUMS, _WIDTH, dtype=torch.float64, device=_place_for_float64(values.device))
+    row_sums = torch.zeros(
+        _ROW_SUMS, _WIDTH, dtype=torch.float64, device=_place_for_float64(values.device)
+    )
     for number, chunk in enumerate(values.split(_ROWS_AT_ONCE * _WIDTH)):
         rows = chunk.to(row_sums.device).double()
         if missing := -len(rows) % _WIDTH:
@@ -64,7 +66,11 @@ def _place_for_float64(device: torch.device) -> torch.device:
 @lru_cache(maxsize=4096)
 def _row_signs(chunk: int, device: torch.device) -> torch.Tensor:
     count = _ROW_SUMS * _ROWS_AT_ONCE
-    return _signs(SKETCH_SIZE * _WIDTH + chunk * count, count).view(_ROW_SUMS, _ROWS_AT_ONCE).to(device)
+    return (
+        _signs(SKETCH_SIZE * _WIDTH + chunk * count, count)
+        .view(_ROW_SUMS, _ROWS_AT_ONCE)
+        .to(device)
+    )
 
 
 @cache

@@ -24,7 +24,15 @@ _COST_OF_AN_OP = 20_000
 _TF32 = 2.0**-10
 _DROPPING = ("dropout", "attention", "lstm", "gru", "rnn_")
 _DRAWING = ("rand", "bernoulli", "normal", "uniform_", "exponential_", "multinomial")
-_TAKING_ONLY_A_FORM = ("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones")
+_TAKING_ONLY_A_FORM = (
+    "empty_like",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "new_empty",
+    "new_zeros",
+    "new_ones",
+)
 _GATHERS = ("all_gather", "all_gather_into_tensor", "all_reduce", "__setitem__")
 """They give no result, and write into their first argument."""
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
@@ -89,7 +97,9 @@ class Tracer:
         known = self._makers.get(id(tensor))
         return known[1] if known and known[0]() is tensor else None
 
-    def before(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> _Call | None:
+    def before(
+        self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> _Call | None:
         if self._pauses or name == "grad" or functions.is_transformed() or nodes.is_capturing():
             return None
         try:
@@ -116,7 +126,9 @@ class Tracer:
             self._listener.trace_fails()
 
     @contextmanager
-    def _custom_call(self, name: str, arguments: tuple[Any, ...], frame: FrameType) -> Iterator[Callable[[Any], None]]:
+    def _custom_call(
+        self, name: str, arguments: tuple[Any, ...], frame: FrameType
+    ) -> Iterator[Callable[[Any], None]]:
         token = self.before("", arguments, {}) if self.is_on else None
         self._custom_depth += 1
         try:
@@ -124,7 +136,9 @@ class Tracer:
         finally:
             self._custom_depth -= 1
 
-    def _custom_call_ends(self, name: str, token: _Call | None, frame: FrameType, result: Any) -> None:
+    def _custom_call_ends(
+        self, name: str, token: _Call | None, frame: FrameType, result: Any
+    ) -> None:
         if token is None:
             return
         try:
@@ -142,12 +156,20 @@ class Tracer:
         """What autograd.grad() gives may go into a loss, as in a gradient penalty."""
         self._note_op("autograd.grad", _Call((), outputs, True, None), gradients, sys._getframe())  # noqa: SLF001
 
-    def _note_op(self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType) -> Execution | None:
-        results = [one for one in results if nodes.has_plain_data(one) and not self._listener.is_weight(one)]
+    def _note_op(
+        self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType
+    ) -> Execution | None:
+        results = [
+            one
+            for one in results
+            if nodes.has_plain_data(one) and not self._listener.is_weight(one)
+        ]
         if not results or name in _TAKING_ONLY_A_FORM or self._ops > MOST_OPS:
             return None
         makers, weights, inputs = self._sort(call.operands)
-        is_derived = any(nodes.settled_grad_fn(one) is not None for one in inputs)  # by an op that no mode sees
+        is_derived = any(
+            nodes.settled_grad_fn(one) is not None for one in inputs
+        )  # by an op that no mode sees
         if not (makers or weights or is_derived):
             return None
         self._ops += 1
@@ -155,12 +177,23 @@ class Tracer:
         had_data = is_derived or any(maker.has_data for maker in makers)
         inputs = [one for one in inputs if one.ndim and nodes.has_plain_data(one)]
         has_data = had_data or bool(inputs)
-        execution = Execution(name, (name, *key, *weights), place, module, next(self._order), makers, weights, has_data)
+        execution = Execution(
+            name,
+            (name, *key, *weights),
+            place,
+            module,
+            next(self._order),
+            makers,
+            weights,
+            has_data,
+        )
         execution.is_scalar = all(one.numel() == 1 for one in results)
         execution.is_tracked = any(one.requires_grad for one in results)
         execution.is_inside_custom = self._custom_depth > 0
         is_real = any(one.is_floating_point() for one in results)
-        execution.is_cut = is_real and call.takes_gradient and not execution.is_tracked and not self._custom_depth
+        execution.is_cut = (
+            is_real and call.takes_gradient and not execution.is_tracked and not self._custom_depth
+        )
         if inputs and not had_data:
             _note_data(execution, inputs[0])
         if self.sums_results:
@@ -175,7 +208,9 @@ class Tracer:
     def _forget(self, identity: int, reference: object) -> None:
         self._makers.pop(identity, None)
 
-    def _sort(self, operands: list[torch.Tensor]) -> tuple[list[Execution], list[int], list[torch.Tensor]]:
+    def _sort(
+        self, operands: list[torch.Tensor]
+    ) -> tuple[list[Execution], list[int], list[torch.Tensor]]:
         """Into results of ops, weights by their ids, and the rest."""
         makers, weights, others = [], [], []
         for operand in operands:
@@ -194,22 +229,34 @@ class Tracer:
             execution.part_size = executions.part_size(execution.name, call.arguments)
         for result in results:
             is_unsettled_view = nodes.version(result) and nodes.base_of(result) is not result
-            if result.requires_grad and not is_unsettled_view and (node := result.grad_fn) is not None:
+            if (
+                result.requires_grad
+                and not is_unsettled_view
+                and (node := result.grad_fn) is not None
+            ):
                 nodes.edges(node)
                 node.register_prehook(partial(self._receive, execution, result.output_nr))
 
-    def _receive(self, execution: Execution, output: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def _receive(
+        self, execution: Execution, output: int, gradients: tuple[torch.Tensor | None, ...]
+    ) -> None:
         try:
             gradient = gradients[output]
             with nodes.unobserved(), torch.no_grad():
-                if gradient is not None and nodes.has_plain_data(gradient) and not functions.is_transformed():
+                if (
+                    gradient is not None
+                    and nodes.has_plain_data(gradient)
+                    and not functions.is_transformed()
+                ):
                     if not execution.gradients:
                         self.reached.append(execution)
                     execution.gradients.append(sums_of([gradient]))
         except Exception:
             self._listener.trace_fails()
 
-    def _note_randomness(self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType) -> None:
+    def _note_randomness(
+        self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType
+    ) -> None:
         if len(self.draws) > MOST_OPS or not results:
             return
         if call.generator is not None:
@@ -218,8 +265,14 @@ class Tracer:
                 randomness.generator_checksum(device) != call.generator
             ):
                 states = randomness.generator_checksum(device, call.generator)
-                self.draws.append(Draw(name, executions.locate(frame).place, generator_states=states))
-        elif self._is_in_forward and name.lstrip("_").startswith(_DRAWING) and nodes.has_plain_data(results[0]):
+                self.draws.append(
+                    Draw(name, executions.locate(frame).place, generator_states=states)
+                )
+        elif (
+            self._is_in_forward
+            and name.lstrip("_").startswith(_DRAWING)
+            and nodes.has_plain_data(results[0])
+        ):
             self.draws.append(Draw(name, executions.locate(frame).place, sums_of(results).read()))
 
     def _note_writes(self, name: str, call: _Call, frame: FrameType) -> None:
@@ -227,7 +280,11 @@ class Tracer:
             leaves = call.operands[:1] if len(call.operands) > 1 else []
         elif _writes_in_place(name):
             memories = [nodes.storage_of(written)[0] for written in tensors_in(call.arguments[:1])]
-            leaves = [self.gradient_owners[memory] for memory in memories if memory in self.gradient_owners]
+            leaves = [
+                self.gradient_owners[memory]
+                for memory in memories
+                if memory in self.gradient_owners
+            ]
         else:
             return
         if leaves:

@@ -30,7 +30,11 @@ def _describe_fault() -> str:
 
 class Updates:
     def __init__(
-        self, orders: Orders, tracer: Tracer, send: Callable[[Message], None], stop: Callable[[], None]
+        self,
+        orders: Orders,
+        tracer: Tracer,
+        send: Callable[[Message], None],
+        stop: Callable[[], None],
     ) -> None:
         self._orders = orders
         self._send = send
@@ -78,7 +82,9 @@ class Updates:
         """At the program's end. With `counts_gradients`, backward calls that no step followed count as an update."""
         with self.looking():
             is_update = self.open.stepped or self.open.has_moved_by_hand()
-            if self.open.number <= self._orders.updates and (is_update or (counts_gradients and not self.steps)):
+            if self.open.number <= self._orders.updates and (
+                is_update or (counts_gradients and not self.steps)
+            ):
                 self._close(program_goes_on=False)
 
     def close_if_updated(self) -> None:
@@ -95,7 +101,9 @@ class Updates:
             update.trace = self.open.table.finish(self.weights.names_of, self.weights.module_names)
         if self._trace_fault:
             update.trace, update.trace_fault = Trace(has_results=False), self._trace_fault
-        self._send(Message(self.rank, self.ranks, str(torch.__version__), self.weights.take_news(), update))
+        self._send(
+            Message(self.rank, self.ranks, str(torch.__version__), self.weights.take_news(), update)
+        )
         self.open = OpenUpdate(self.open.number + 1)
         self.tracer.gradient_owners = {}
         self.plan_tracing()
@@ -105,7 +113,9 @@ class Updates:
         if coming > self._orders.updates:
             self.tracer.sums_results = False
         elif first is None:
-            self.tracer.sums_results = coming == 1 or (self.tracer.sums_results and self._is_tracing_cheap())
+            self.tracer.sums_results = coming == 1 or (
+                self.tracer.sums_results and self._is_tracing_cheap()
+            )
         else:
             self.tracer.sums_results = coming >= first
 

@@ -56,7 +56,9 @@ class Weights:
         """Any other leaf that requires a gradient is an input, unless the program has no optimizer at all."""
         if isinstance(tensor, Parameter) or id(tensor) in self.held:
             return True
-        is_view = nodes.base_of(tensor) is not tensor  # is_leaf raises for one that was made under no_grad
+        is_view = (
+            nodes.base_of(tensor) is not tensor
+        )  # is_leaf raises for one that was made under no_grad
         return not self.held and tensor.requires_grad and not is_view and tensor.is_leaf
 
     def held_by(self, holders: Iterable[torch.Tensor], frame: FrameType) -> list[LiveWeight]:
@@ -74,15 +76,23 @@ class Weights:
         variables = naming.Variables(frame)
         for leaf in new:
             weight = by_name.get(variables.name_of(leaf))
-            if weight and weight.holder.shape == leaf.shape and not any(weight.holder is one for one in leaves):
+            if (
+                weight
+                and weight.holder.shape == leaf.shape
+                and not any(weight.holder is one for one in leaves)
+            ):
                 self._hand_over(weight, leaf)
 
     def _take_over(self, unknown: dict[int, torch.Tensor], in_use: dict[int, torch.Tensor]) -> None:
         """A model that is built anew and loads the weights, as when a run resumes, goes on where the old one was."""
-        idle = [weight for weight in self._all() if id(weight.holder) not in in_use and weight.has_moved]
+        idle = [
+            weight for weight in self._all() if id(weight.holder) not in in_use and weight.has_moved
+        ]
         by_values = {tuple(weight.settled): weight for weight in idle if weight.own_share is None}
         for holder in unknown.values() if by_values else ():
-            if nodes.has_plain_data(holder) and (weight := by_values.pop(tuple(sketching.sketch(holder)), None)):
+            if nodes.has_plain_data(holder) and (
+                weight := by_values.pop(tuple(sketching.sketch(holder)), None)
+            ):
                 self._hand_over(weight, holder)
 
     def _hand_over(self, weight: LiveWeight, holder: torch.Tensor) -> None:
@@ -121,12 +131,17 @@ class Weights:
             self._by_holder.setdefault(key, [])
 
     def _add(
-        self, name: str, holder: torch.Tensor, own_share: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self,
+        name: str,
+        holder: torch.Tensor,
+        own_share: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
         if name in self._names:
             name = f"{name} #{len(self._names)}"
         self._names.add(name)
-        weight = LiveWeight(name, holder, shards.own_share if shards.is_distributed(holder) else own_share)
+        weight = LiveWeight(
+            name, holder, shards.own_share if shards.is_distributed(holder) else own_share
+        )
         self._by_holder.setdefault(id(holder), []).append(weight)
         values = weight.whole(holder)
         weight.settled = sketching.sketch(values) if values.numel() else [0.0] * SKETCH_SIZE

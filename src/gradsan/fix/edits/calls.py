@@ -32,7 +32,9 @@ def retain(stack: Stack) -> list[Patch]:
 
 def create_graph(stack: Stack) -> list[Patch]:
     call = _derivative_at(stack)
-    dropped = [drop_retain(call)] if syntax.keyword(call, "retain_graph") else []  # create_graph implies it
+    dropped = (
+        [drop_retain(call)] if syntax.keyword(call, "retain_graph") else []
+    )  # create_graph implies it
     return intents.patches([intents.set_keyword(call, "create_graph", "True"), *dropped])
 
 
@@ -48,11 +50,15 @@ def gradient_as_value(stack: Stack, read: ast.Attribute) -> list[Patch]:
     above = syntax.parent(read)
     whole = above if isinstance(above, ast.Attribute) and above.attr == "data" else read
     removed = intents.delete(syntax.statement(call))
-    return intents.patches([removed, intents.replace(whole, f"{TORCH}.autograd.{new_call('grad')}({arguments})[0]")])
+    return intents.patches(
+        [removed, intents.replace(whole, f"{TORCH}.autograd.{new_call('grad')}({arguments})[0]")]
+    )
 
 
 def non_reentrant(stacks: list[Stack]) -> list[Patch]:
-    found = [node for stack in stacks for node in syntax.nodes_at(stack) if isinstance(node, ast.Call)]
+    found = [
+        node for stack in stacks for node in syntax.nodes_at(stack) if isinstance(node, ast.Call)
+    ]
     calls = [call for call in found if syntax.calls(call, "checkpoint", "checkpoint_sequential")]
     return intents.patches(map(_not_reentrant, calls), _transformers_not_reentrant() * (not calls))
 
@@ -67,7 +73,10 @@ def _not_reentrant(call: ast.Call) -> Intent | None:
 def _transformers_not_reentrant() -> Edits:
     name = "gradient_checkpointing_enable"
     calls = [node for node in files.mentioning(name) if syntax.calls(node, name)]
-    return [intents.set_keyword(call, "gradient_checkpointing_kwargs", '{"use_reentrant": False}') for call in calls]
+    return [
+        intents.set_keyword(call, "gradient_checkpointing_kwargs", '{"use_reentrant": False}')
+        for call in calls
+    ]
 
 
 def remove(stack: Stack) -> list[Patch]:
@@ -79,20 +88,32 @@ def _is_plain(call: ast.Call) -> bool:
     """A statement of its own that passes nothing but the loss."""
     extra = len(call.args) - (not naming.is_tensor_backward(call)) + len(call.keywords)
     only_retains = extra == bool(syntax.keyword(call, "retain_graph"))
-    return only_retains and isinstance(syntax.parent(call), ast.Expr) and not syntax.calls(call, "grad")
+    return (
+        only_retains
+        and isinstance(syntax.parent(call), ast.Expr)
+        and not syntax.calls(call, "grad")
+    )
 
 
 def _loss(call: ast.Call) -> ast.expr:
     output = naming.output_of(call)
     assert output is not None
-    return output.args[0] if isinstance(output, ast.Call) and syntax.calls(output, "scale") and output.args else output
+    return (
+        output.args[0]
+        if isinstance(output, ast.Call) and syntax.calls(output, "scale") and output.args
+        else output
+    )
 
 
 def _between(first: ast.Call, second: ast.Call) -> list[ast.stmt] | None:
     """The statements between two calls of one block."""
     a, b = syntax.statement(first), syntax.statement(second)
     body = syntax.block(a)
-    return body[body.index(a) + 1 : body.index(b)] if b in body and body.index(a) < body.index(b) else None
+    return (
+        body[body.index(a) + 1 : body.index(b)]
+        if b in body and body.index(a) < body.index(b)
+        else None
+    )
 
 
 def _touches_gradients(statements: list[ast.stmt]) -> bool:
@@ -117,7 +138,9 @@ def sum_losses(first_stack: Stack, second_stack: Stack, *, is_scaled: bool) -> l
         if not (isinstance(call, ast.Call) and naming.output_of(call) and _is_plain(call)):
             break
         merged.append(call)
-    rebound = {syntax.identifier(name) for item in middle for name in syntax.variables(item, ast.Store)}
+    rebound = {
+        syntax.identifier(name) for item in middle for name in syntax.variables(item, ast.Store)
+    }
     if rebound & {syntax.identifier(name) for name in syntax.variables(_loss(first))}:
         return []
     removed = [intents.delete(syntax.statement(call)) for call in merged[:-1]]

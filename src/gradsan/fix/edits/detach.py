@@ -23,16 +23,26 @@ def _yields(loop: ast.AST) -> bool:
 
 def _read_later(store: ast.stmt, target: ast.expr, backward: Stack, *, elsewhere: bool) -> bool:
     name, region = syntax.identifier(target), syntax.scope(store)
-    is_local = syntax.root_name(target) == name and syntax.file_of(store).text.count(f"global {name}") == 0
+    is_local = (
+        syntax.root_name(target) == name and syntax.file_of(store).text.count(f"global {name}") == 0
+    )
     calls = [syntax.end(node) for node in syntax.nodes_at(backward) if syntax.scope(node) is region]
     source, (first, last) = syntax.file_of(store), (syntax.start(store)[0], syntax.end(region)[0])
-    near = source.on_lines(range(first, (last or len(source.lines)) + 1)) if is_local else source.with_word(f".{name}")
+    near = (
+        source.on_lines(range(first, (last or len(source.lines)) + 1))
+        if is_local
+        else source.with_word(f".{name}")
+    )
     for read in (one for one in near if isinstance(getattr(one, "ctx", None), ast.Load)):
-        if syntax.identifier(read) == name and type(read) is (ast.Name if is_local else ast.Attribute):
+        if syntax.identifier(read) == name and type(read) is (
+            ast.Name if is_local else ast.Attribute
+        ):
             if syntax.scope(read) is not region:
                 if not is_local and elsewhere:
                     return True
-            elif syntax.start(read) >= syntax.end(store) and not (calls and calls[0] <= syntax.start(read)):
+            elif syntax.start(read) >= syntax.end(store) and not (
+                calls and calls[0] <= syntax.start(read)
+            ):
                 return True
     return False
 
@@ -42,24 +52,40 @@ def stores_of(value: Value) -> list[ast.stmt]:
     on_the_way = [syntax.statement(node) for node in syntax.nodes_at(value.made)]
     if direct := [store for store in on_the_way if syntax.stores_into(store, value.identifier)]:
         return direct[:1]
-    sources = {syntax.identifier(t) for i in range(len(value.made)) for t in naming.assigned(value.made[i:])}
+    sources = {
+        syntax.identifier(t)
+        for i in range(len(value.made))
+        for t in naming.assigned(value.made[i:])
+    }
     sources |= {holder.identifier for holder in value.holders}
     found = [(store, syntax.stored_value(store)) for store in naming.stores(value.identifier)]
     stores = [
         store
         for store, stored in found
-        if stored and not isinstance(store, ast.For) and _mentions(stored, sources - {value.identifier})
+        if stored
+        and not isinstance(store, ast.For)
+        and _mentions(stored, sources - {value.identifier})
     ] or _additions(value.identifier)
-    return [store for store in stores if not is_namesake(syntax.stores_into(store, value.identifier), value)]
+    return [
+        store
+        for store in stores
+        if not is_namesake(syntax.stores_into(store, value.identifier), value)
+    ]
 
 
 def is_namesake(use: ast.expr | None, value: Value) -> bool:
     """Whether it is another function's variable, which only has the same name."""
     name = value.identifier
-    if use is None or syntax.root_name(use) != name or (home := scopes.home(name, use)) == "parameter":
+    if (
+        use is None
+        or syntax.root_name(use) != name
+        or (home := scopes.home(name, use)) == "parameter"
+    ):
         return False
     holders = [holder for holder in value.holders if holder.identifier == name]
-    places = [holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth]
+    places = [
+        holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth
+    ]
     if not holders or None in places:
         return False
     homes = {scopes.home(name, place) for place in places if place}
@@ -78,7 +104,11 @@ def _additions(identifier: str) -> list[ast.stmt]:
         if not isinstance(node, ast.Assign) or isinstance(target, ast.Subscript)
         if identifier in map(syntax.identifier, syntax.variables(target))
     ]
-    return [store for store in stores if (value := syntax.stored_value(store)) and syntax.variables(value)]
+    return [
+        store
+        for store in stores
+        if (value := syntax.stored_value(store)) and syntax.variables(value)
+    ]
 
 
 def _mentions(expression: ast.AST, names: set[str]) -> list[ast.expr]:
@@ -99,7 +129,9 @@ def _is_packed_unseen(value: Value) -> bool:
             continue
         if isinstance(returned.value, ast.List | ast.Dict | syntax.Comprehension):
             return True
-        is_record = isinstance(returned.value, ast.Call) and syntax.identifier(returned.value)[:1].isupper()
+        is_record = (
+            isinstance(returned.value, ast.Call) and syntax.identifier(returned.value)[:1].isupper()
+        )
         if is_record and returned.value is not node:
             return True
     return False
@@ -112,18 +144,31 @@ def in_store(store: ast.stmt, value: Value) -> Edits:
         return [None]
     if target not in syntax.targets(store):  # one of several unpacked values
         whole = syntax.targets(store)[0]
-        if not (isinstance(stored, ast.Tuple) and isinstance(whole, ast.Tuple) and target in whole.elts):
+        if not (
+            isinstance(stored, ast.Tuple) and isinstance(whole, ast.Tuple) and target in whole.elts
+        ):
             return [intents.insert_after(store, rebound(value, syntax.text(target), value.layout))]
         stored = stored.elts[whole.elts.index(target)]
     into_container = isinstance(store, ast.Expr) or isinstance(target, ast.Subscript)
     appends = isinstance(store, ast.Expr) and not syntax.calls(store.value, "extend", "update")
     layout = value.layout[appends + _subscripts(target) :]
     if isinstance(stored, ast.DictComp | ast.ListComp) and layout:
-        stored, layout = stored.value if isinstance(stored, ast.DictComp) else stored.elt, layout[1:]
+        stored, layout = (
+            stored.value if isinstance(stored, ast.DictComp) else stored.elt,
+            layout[1:],
+        )
     is_record = isinstance(stored, ast.Call) and syntax.identifier(stored)[:1].isupper()
     if isinstance(stored, ast.Tuple | ast.List | ast.Dict) or is_record:
-        made = [node for node in syntax.nodes_at(value.made) if syntax.contains(stored, node) and node is not stored]
-        names = {syntax.identifier(t) for i in range(len(value.made)) for t in naming.assigned(value.made[i:])}
+        made = [
+            node
+            for node in syntax.nodes_at(value.made)
+            if syntax.contains(stored, node) and node is not stored
+        ]
+        names = {
+            syntax.identifier(t)
+            for i in range(len(value.made))
+            for t in naming.assigned(value.made[i:])
+        }
         if parts := made[:1] or _mentions(stored, names):
             return [intents.replace(part, detached(quote(part), layout[1:])) for part in parts]
     if _is_packed_unseen(value):
@@ -141,7 +186,9 @@ def where_stored(value: Value, backward: Stack) -> Edits:
         assert target is not None
         after_backward = order.trails((syntax.site_of(store), *backward[1:]), backward, backward)
         once = after_backward or (_runs_once(value.made, backward) and not value.made_repeatedly)
-        needed = value.in_own_loss and _read_later(store, target, backward, elsewhere=not value.unread_while_fresh)
+        needed = value.in_own_loss and _read_later(
+            store, target, backward, elsewhere=not value.unread_while_fresh
+        )
         if (
             (isinstance(store, ast.AugAssign) and not after_backward)
             or needed
@@ -154,14 +201,24 @@ def where_stored(value: Value, backward: Stack) -> Edits:
 
 def at_step_end(value: Value, backward: Stack) -> Edits:
     for site, node in zip(backward, syntax.nodes_at(backward), strict=False):
-        here = [h for h in value.holders if h.frame and (h.frame.file, h.frame.function) == (site.file, site.function)]
+        here = [
+            h
+            for h in value.holders
+            if h.frame and (h.frame.file, h.frame.function) == (site.file, site.function)
+        ]
         loop = next((loop for loop in syntax.loops(node) if isinstance(loop, syntax.Loop)), None)
         if here and not any(part.access != "attribute" for part in here[0].parts[: here[0].depth]):
             if loop and here[0].variable not in _names(loop):
                 last = _branch_with_all_uses(loop.body, value.identifier)[-1]
-                return [intents.insert_after(last, rebound(value, here[0].variable, here[0].inside))]
+                return [
+                    intents.insert_after(last, rebound(value, here[0].variable, here[0].inside))
+                ]
             if not loop and here[0].depth and isinstance(syntax.scope(node), syntax.Function):
-                return [intents.insert_after(syntax.statement(node), rebound(value, here[0].variable, here[0].inside))]
+                return [
+                    intents.insert_after(
+                        syntax.statement(node), rebound(value, here[0].variable, here[0].inside)
+                    )
+                ]
     return [None]
 
 
@@ -169,13 +226,21 @@ def _branch_with_all_uses(block: list[ast.stmt], identifier: str) -> list[ast.st
     """Outside that branch, the variable may not exist in the program's other modes."""
 
     def uses(nodes: Iterable[ast.AST]) -> list[ast.AST]:
-        return [node for node in nodes if any(syntax.identifier(part) == identifier for part in ast.walk(node))]
+        return [
+            node
+            for node in nodes
+            if any(syntax.identifier(part) == identifier for part in ast.walk(node))
+        ]
 
     match uses(block):
-        case [ast.If(test, body, orelse)] if not uses([test]) and bool(uses(body)) != bool(uses(orelse)):
+        case [ast.If(test, body, orelse)] if not uses([test]) and bool(uses(body)) != bool(
+            uses(orelse)
+        ):
             branch = body if uses(body) else orelse
             if any(
-                syntax.stores_into(item, identifier) for item in ast.walk(uses(block)[0]) if isinstance(item, ast.stmt)
+                syntax.stores_into(item, identifier)
+                for item in ast.walk(uses(block)[0])
+                if isinstance(item, ast.stmt)
             ):
                 return _branch_with_all_uses(branch, identifier)
     return block
@@ -191,9 +256,15 @@ def first_use(value: Value, backward: Stack) -> tuple[ast.stmt, ast.expr] | None
     for level, node in enumerate(syntax.nodes_at(value.used)):
         anchor = syntax.statement(node)
         reads = _mentions(syntax.header(anchor), {value.identifier})
-        reads += [target for target in syntax.targets(anchor) if syntax.identifier(target) == value.identifier]
+        reads += [
+            target
+            for target in syntax.targets(anchor)
+            if syntax.identifier(target) == value.identifier
+        ]
         if reads and _runs_once(value.used[level + 1 :], backward):
-            inner = [loop for loop in syntax.loops(anchor) if loop not in around and not _yields(loop)]
+            inner = [
+                loop for loop in syntax.loops(anchor) if loop not in around and not _yields(loop)
+            ]
             read = reads[0]
             while isinstance(read, ast.Subscript):
                 read = read.value
@@ -206,13 +277,21 @@ def before_use(value: Value, backward: Stack, suffix: str = "") -> Edits:
         return [None]
     anchor, variable = use[0], syntax.text(use[1])
     lines = [rebound(value, variable, value.layout, suffix)]
-    assignments = [store for store in naming.stores(value.identifier) if isinstance(store, ast.Assign)]
-    stored = [syntax.value_for(target) for one in assignments if (target := syntax.stores_into(one, value.identifier))]
+    assignments = [
+        store for store in naming.stores(value.identifier) if isinstance(store, ast.Assign)
+    ]
+    stored = [
+        syntax.value_for(target)
+        for one in assignments
+        if (target := syntax.stores_into(one, value.identifier))
+    ]
     constants = [first.value for first in stored if isinstance(first, ast.Constant)]
     if any(constant is not None for constant in constants) and not value.layout:
         lines = [f"if {TORCH}.is_tensor({variable}):", INDENT + lines[0]]
     elif constants and not any(
-        f"{variable} is" in ast.unparse(a.test) for a in syntax.enclosing(anchor) if isinstance(a, ast.If)
+        f"{variable} is" in ast.unparse(a.test)
+        for a in syntax.enclosing(anchor)
+        if isinstance(a, ast.If)
     ):
         lines = [f"if {variable} is not None:", INDENT + lines[0]]
     return [intents.insert_before(anchor, *lines)]
@@ -223,7 +302,9 @@ def between_steps(values: list[Value], backward: Stack) -> list[Edits]:
 
     def best(value: Value) -> Edits:
         ways = [where_stored, at_step_end, before_use]
-        if "." not in value.name and len(value.made) > len(backward):  # the model's other callers may want its history
+        if "." not in value.name and len(value.made) > len(
+            backward
+        ):  # the model's other callers may want its history
             ways.insert(0, at_step_end)
         return next((edits for way in ways if None not in (edits := way(value, backward))), [None])
 
@@ -231,7 +312,11 @@ def between_steps(values: list[Value], backward: Stack) -> list[Edits]:
         [edit for value in values for edit in best(value)],
         [edit for value in values for edit in at_step_end(value, backward)],
         [edit for value in values for edit in before_use(value, backward)],
-        [edit for value in values for edit in before_use(value, backward, f".{new_call('requires_grad_')}()")],
+        [
+            edit
+            for value in values
+            for edit in before_use(value, backward, f".{new_call('requires_grad_')}()")
+        ],
     ]
 
 
@@ -247,9 +332,17 @@ def where_made(value: Value) -> Edits:
         while isinstance(written, ast.Call) and isinstance(written.func, ast.Attribute):
             if not written.func.attr.endswith("_"):
                 break
-            written = written.func.value  # after `x.mul_(a).add_(b)`, the edit must not multiply again
-        return [intents.insert_after(syntax.statement(node), f"{syntax.text(written)}.{new_call('detach_')}()")]
-    return [intents.replace(node, detached(quote(node), ())) if isinstance(node, ast.expr) else None]
+            written = (
+                written.func.value
+            )  # after `x.mul_(a).add_(b)`, the edit must not multiply again
+        return [
+            intents.insert_after(
+                syntax.statement(node), f"{syntax.text(written)}.{new_call('detach_')}()"
+            )
+        ]
+    return [
+        intents.replace(node, detached(quote(node), ())) if isinstance(node, ast.expr) else None
+    ]
 
 
 def before_loop(value: Value) -> Edits:
@@ -257,8 +350,14 @@ def before_loop(value: Value) -> Edits:
     if _is_packed_unseen(value):
         return [None]
     around = order.loops_of(value.made)
-    loops = [loop for loop in order.loops_of(value.used) if loop not in around and isinstance(loop, syntax.Loop)]
-    return [intents.insert_before(loops[-1], rebinding(value.name, value.layout)) if loops else None]
+    loops = [
+        loop
+        for loop in order.loops_of(value.used)
+        if loop not in around and isinstance(loop, syntax.Loop)
+    ]
+    return [
+        intents.insert_before(loops[-1], rebinding(value.name, value.layout)) if loops else None
+    ]
 
 
 def in_loss(value: Value, users: Iterable[Stack], spared: Iterable[Stack] = ()) -> Edits:
@@ -267,15 +366,32 @@ def in_loss(value: Value, users: Iterable[Stack], spared: Iterable[Stack] = ()) 
     common_lines = {stack[0] for stack in common}
     edits: Edits = []
     for stack in dict.fromkeys(users):
-        own = [site for i, site in enumerate(stack) if stack[i:] not in common and site not in common_lines]
+        own = [
+            site
+            for i, site in enumerate(stack)
+            if stack[i:] not in common and site not in common_lines
+        ]
         reads = (
-            [read for read in syntax.variables(node) if syntax.text(read) == value.name and not _is_detached(read)]
+            [
+                read
+                for read in syntax.variables(node)
+                if syntax.text(read) == value.name and not _is_detached(read)
+            ]
             for node in syntax.nodes_at(tuple(own))
         )
-        edits += [intents.replace(read, detached(value.name, value.layout)) for read in next(filter(None, reads), [])]
+        edits += [
+            intents.replace(read, detached(value.name, value.layout))
+            for read in next(filter(None, reads), [])
+        ]
     return edits or [None]
 
 
 def _is_detached(read: ast.expr) -> bool:
     above = syntax.parent(read)
-    return isinstance(above, ast.Attribute) and above.attr in ("detach", "data", "item", "shape", "size")
+    return isinstance(above, ast.Attribute) and above.attr in (
+        "detach",
+        "data",
+        "item",
+        "shape",
+        "size",
+    )

@@ -30,11 +30,21 @@ def detach_items(store: ast.stmt, layouts: Sequence[Layout]) -> Edits:
     stored = syntax.stored_value(store)
     if stored is None or not syntax.targets(store) or _serves_others(store):
         return [None]
-    joins = isinstance(stored, ast.BinOp) and syntax.text(stored.left) == syntax.text(syntax.targets(store)[0])
-    if joins or isinstance(store, ast.AugAssign) or syntax.calls(getattr(store, "value", None), "extend", "update"):
+    joins = isinstance(stored, ast.BinOp) and syntax.text(stored.left) == syntax.text(
+        syntax.targets(store)[0]
+    )
+    if (
+        joins
+        or isinstance(store, ast.AugAssign)
+        or syntax.calls(getattr(store, "value", None), "extend", "update")
+    ):
         stored = stored.right if joins and isinstance(stored, ast.BinOp) else stored
         if not isinstance(stored, ast.List | ast.Tuple):
-            several = Part("index", "", "dict" if syntax.calls(getattr(store, "value", None), "update") else "list")
+            several = Part(
+                "index",
+                "",
+                "dict" if syntax.calls(getattr(store, "value", None), "update") else "list",
+            )
             return [intents.replace(stored, detached(quote(stored), (several, *layouts[0])))]
         return [edit for item in stored.elts for edit in _detach_item(item, layouts)]
     return _detach_item(stored, layouts)
@@ -45,8 +55,16 @@ def _detach_item(item: ast.expr, layouts: Sequence[Layout]) -> Edits:
     if parts := [(part, inner[label]) for label, part in _labelled(item) if label in inner]:
         return [intents.replace(part, detached(quote(part), layout)) for part, layout in parts]
     new = detached(quote(item), layouts[0])
-    loops = [loop for loop in syntax.loops(item) if isinstance(loop, ast.For) and syntax.calls(loop.iter, "items")]
-    if isinstance(item, ast.Name) and not layouts[0] and any(syntax.stores_into(loop, item.id) for loop in loops):
+    loops = [
+        loop
+        for loop in syntax.loops(item)
+        if isinstance(loop, ast.For) and syntax.calls(loop.iter, "items")
+    ]
+    if (
+        isinstance(item, ast.Name)
+        and not layouts[0]
+        and any(syntax.stores_into(loop, item.id) for loop in loops)
+    ):
         new += f' if hasattr({item.id}, "detach") else {item.id}'  # the dict's other values may be numbers
     return [intents.replace(item, new)]
 
@@ -55,7 +73,9 @@ def _labelled(item: ast.expr) -> list[tuple[str, ast.expr]]:
     if isinstance(item, ast.Dict):
         pairs = zip(item.keys, item.values, strict=True)
         return [(repr(key.value), value) for key, value in pairs if isinstance(key, ast.Constant)]
-    if isinstance(item, ast.Tuple | ast.List) and not any(isinstance(part, ast.Starred) for part in item.elts):
+    if isinstance(item, ast.Tuple | ast.List) and not any(
+        isinstance(part, ast.Starred) for part in item.elts
+    ):
         return [(str(index), part) for index, part in enumerate(item.elts)]
     return []
 
@@ -63,7 +83,9 @@ def _labelled(item: ast.expr) -> list[tuple[str, ast.expr]]:
 def _serves_others(store: ast.stmt) -> bool:
     """A helper that is given several collections may also be collecting the terms of a loss."""
     helper, collection = syntax.scope(store), next(map(syntax.root_name, syntax.targets(store)), "")
-    if not isinstance(helper, syntax.Function) or collection not in {a.arg for a in helper.args.args} - {"self"}:
+    if not isinstance(helper, syntax.Function) or collection not in {
+        a.arg for a in helper.args.args
+    } - {"self"}:
         return False
     made_here = {syntax.identifier(name) for name in syntax.variables(helper, ast.Store)}
     if (
@@ -77,7 +99,11 @@ def _serves_others(store: ast.stmt) -> bool:
 
 def _calls_of(name: str) -> list[ast.Call]:
     """Any loaded module may have a function of the same name, so only the files that take part count."""
-    calls = [node for node in files.mentioning(name) if isinstance(node, ast.Call) and syntax.calls(node, name)]
+    calls = [
+        node
+        for node in files.mentioning(name)
+        if isinstance(node, ast.Call) and syntax.calls(node, name)
+    ]
     return [call for call in calls if syntax.file_of(call).path in files.running]
 
 
@@ -87,7 +113,10 @@ def has_other_callers(site: Site | None, names: list[str]) -> bool:
     helper = store and syntax.scope(store)
     if not isinstance(helper, syntax.Function):
         return False
-    return any(set(map(syntax.text, syntax.variables(call))).isdisjoint(names) for call in _calls_of(helper.name))
+    return any(
+        set(map(syntax.text, syntax.variables(call))).isdisjoint(names)
+        for call in _calls_of(helper.name)
+    )
 
 
 def for_mixed_callers(site: Site | None, names: list[str]) -> list[Edits]:
@@ -96,15 +125,29 @@ def for_mixed_callers(site: Site | None, names: list[str]) -> list[Edits]:
     helper, stored = store and syntax.scope(store), store and syntax.stored_value(store)
     if not (isinstance(helper, syntax.Function) and store and stored) or _serves_others(store):
         return []
-    if all(isinstance(target, ast.Name) for target in syntax.targets(store)) and isinstance(store, ast.Assign):
+    if all(isinstance(target, ast.Name) for target in syntax.targets(store)) and isinstance(
+        store, ast.Assign
+    ):
         return []  # it only sets a local variable
     calls = [
-        node for node in files.mentioning(helper.name) if isinstance(node, ast.Call) and syntax.calls(node, helper.name)
+        node
+        for node in files.mentioning(helper.name)
+        if isinstance(node, ast.Call) and syntax.calls(node, helper.name)
     ]
     passed = [given for call in calls for given in call.args if syntax.text(given) in names]
     parameters = {argument.arg for argument in helper.args.args} - {"self"}
-    bare = [read for read in syntax.variables(stored) if not isinstance(syntax.parent(read), ast.Attribute)]
+    bare = [
+        read
+        for read in syntax.variables(stored)
+        if not isinstance(syntax.parent(read), ast.Attribute)
+    ]
     reads = [read.id for read in bare if isinstance(read, ast.Name) and read.id in parameters]
-    guarded = [f"{name} = {name}.detach() if {TORCH}.is_tensor({name}) else {name}" for name in dict.fromkeys(reads)]
+    guarded = [
+        f"{name} = {name}.detach() if {TORCH}.is_tensor({name}) else {name}"
+        for name in dict.fromkeys(reads)
+    ]
     at_callers: Edits = [intents.call_method(given, "detach") for given in passed]
-    return [at_callers, [intents.insert_before(syntax.statement(stored), *guarded) if guarded else None]]
+    return [
+        at_callers,
+        [intents.insert_before(syntax.statement(stored), *guarded) if guarded else None],
+    ]

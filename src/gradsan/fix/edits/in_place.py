@@ -13,25 +13,48 @@ _MOST_LAYERS = 3
 _NO_TWIN = ("copy_", "zero_", "fill_", "normal_", "uniform_", "fill_diagonal_")
 
 
-def out_of_place(write: ast.AST, *, grad_mode: bool = True, is_refused: bool = False) -> Intent | None:
+def out_of_place(
+    write: ast.AST, *, grad_mode: bool = True, is_refused: bool = False
+) -> Intent | None:
     """Only for a local that the function made itself: others may count on seeing a write, unless PyTorch refuses it."""
     target, statement = written_by(write), syntax.statement(write)
     if isinstance(write, ast.Call) and (flag := syntax.keyword(write, "inplace")):
-        return None if isinstance(syntax.parent(write), ast.Expr) else intents.replace(flag.value, "False")
+        return (
+            None
+            if isinstance(syntax.parent(write), ast.Expr)
+            else intents.replace(flag.value, "False")
+        )
     variable = target.value if isinstance(target, ast.Subscript) else target
-    if not isinstance(variable, ast.Name) or _is_seen_by_others(variable, statement, is_refused=is_refused):
+    if not isinstance(variable, ast.Name) or _is_seen_by_others(
+        variable, statement, is_refused=is_refused
+    ):
         return None
     name = variable.id
     if not grad_mode:  # a new tensor made there would have no graph
-        block = next((above for above in syntax.enclosing(statement) if isinstance(above, ast.With)), None)
-        is_bound = block and not any(syntax.contains(block, one) for one in scopes.definitions(variable))
-        return intents.insert_before(block, f"{name} = {name}.clone()") if block and is_bound else None
+        block = next(
+            (above for above in syntax.enclosing(statement) if isinstance(above, ast.With)), None
+        )
+        is_bound = block and not any(
+            syntax.contains(block, one) for one in scopes.definitions(variable)
+        )
+        return (
+            intents.insert_before(block, f"{name} = {name}.clone()") if block and is_bound else None
+        )
     if isinstance(write, ast.AugAssign) and target is variable and type(write.op) in _OPERATORS:
-        return intents.replace(write, f"{name} = {name} {_OPERATORS[type(write.op)]} {quote(write.value)}")
-    if isinstance(write, ast.Call) and isinstance(write.func, ast.Attribute) and write.func.attr not in _NO_TWIN:
+        return intents.replace(
+            write, f"{name} = {name} {_OPERATORS[type(write.op)]} {quote(write.value)}"
+        )
+    if (
+        isinstance(write, ast.Call)
+        and isinstance(write.func, ast.Attribute)
+        and write.func.attr not in _NO_TWIN
+    ):
         if not write.func.attr.endswith("_"):  # the write is through out=
             return None
-        twin = quote(write, [intents.replace(write.func, f"{quote(write.func.value)}.{write.func.attr[:-1]}")])
+        twin = quote(
+            write,
+            [intents.replace(write.func, f"{quote(write.func.value)}.{write.func.attr[:-1]}")],
+        )
         if syntax.parent(write) is statement and isinstance(statement, ast.Expr):
             return intents.replace(statement, f"{name} = {twin}") if target is variable else None
         return intents.replace(write, twin)
@@ -58,8 +81,13 @@ def _is_seen_by_others(variable: ast.Name, write: ast.stmt, *, is_refused: bool)
         )
         for value in sources
     )
-    made_from = (value for node in later if node.id != variable.id for value in scopes.values_of(node))
-    has_view = any(isinstance(value, ast.expr) and syntax.identifier(base(value)) == variable.id for value in made_from)
+    made_from = (
+        value for node in later if node.id != variable.id for value in scopes.values_of(node)
+    )
+    has_view = any(
+        isinstance(value, ast.expr) and syntax.identifier(base(value)) == variable.id
+        for value in made_from
+    )
     return not is_used or is_borrowed or has_view or _is_unpacked_state(variable)
 
 
@@ -70,7 +98,10 @@ def _is_unpacked_state(variable: ast.Name) -> bool:
         if not (target and isinstance(store, ast.Assign) and isinstance(store.value, ast.Tuple)):
             continue
         match syntax.value_for(target):
-            case ast.Attribute(value=ast.Name(id="self")) | ast.Subscript(slice=ast.Constant(value=str())):
+            case (
+                ast.Attribute(value=ast.Name(id="self"))
+                | ast.Subscript(slice=ast.Constant(value=str()))
+            ):
                 return True
     return False
 
@@ -88,19 +119,31 @@ def _is_borrowed(source: ast.expr, later: list[ast.Name], write: ast.stmt) -> bo
 
 def layers_out_of_place() -> list[Edits]:
     """The layer that wrote is not known, so each is tried; a later one is likelier to spoil what another saved."""
-    layers = [node for node in files.mentioning("inplace") if isinstance(node, ast.Call) and _is_in_place_layer(node)]
-    each: list[Edits] = [[intents.set_keyword(layer, "inplace", "False")] for layer in reversed(layers)]
+    layers = [
+        node
+        for node in files.mentioning("inplace")
+        if isinstance(node, ast.Call) and _is_in_place_layer(node)
+    ]
+    each: list[Edits] = [
+        [intents.set_keyword(layer, "inplace", "False")] for layer in reversed(layers)
+    ]
     return [*each[:_MOST_LAYERS], [edit for way in each for edit in way]]
 
 
 def _is_in_place_layer(call: ast.Call) -> bool:
     flag = syntax.keyword(call, "inplace")
-    return bool(flag and syntax.text(flag.value) != "False" and syntax.identifier(call)[:1].isupper())
+    return bool(
+        flag and syntax.text(flag.value) != "False" and syntax.identifier(call)[:1].isupper()
+    )
 
 
 def clone_at(use: ast.AST | None, identifiers: set[str]) -> Intent | None:
     """The op that saves the tensor gets a copy of its own."""
-    reads = [read for read in syntax.variables(use) if syntax.identifier(read) in identifiers] if use else []
+    reads = (
+        [read for read in syntax.variables(use) if syntax.identifier(read) in identifiers]
+        if use
+        else []
+    )
     return intents.replace(reads[0], f"{quote(reads[0])}.clone()") if reads else None
 
 

@@ -13,7 +13,9 @@ def flag_first(flag: ast.AST | None) -> Edits:
     """`x.requires_grad_()` moves above the first statement that computes with `x`."""
     statement = syntax.statement(flag) if flag else None
     match statement:
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=tensor))) | ast.Assign([ast.Attribute(value=tensor)]):
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=tensor))) | ast.Assign(
+            [ast.Attribute(value=tensor)]
+        ):
             name, body = syntax.text(tensor), syntax.block(statement)
         case _:
             return [None]
@@ -78,13 +80,17 @@ class _Derivatives:
         for argument in call.args[1:]:
             if part := self._part(argument):
                 changes = [intents.replace(argument, quote(part.value)), *self.within(call)]
-                return intents.replace(gradient, f"{quote(gradient, changes)}[{syntax.text(part.slice)}]")
+                return intents.replace(
+                    gradient, f"{quote(gradient, changes)}[{syntax.text(part.slice)}]"
+                )
         return None
 
     def _part(self, argument: ast.expr) -> ast.Subscript | None:
         value: ast.expr | None = argument
         if isinstance(argument, ast.Name):
-            stores = [syntax.stores_into(store, argument.id) for store in scopes.definitions(argument)]
+            stores = [
+                syntax.stores_into(store, argument.id) for store in scopes.definitions(argument)
+            ]
             value = syntax.value_for(stores[0]) if len(stores) == 1 and stores[0] else None
         if isinstance(value, ast.Subscript) and syntax.text(value.value) == self.whole:
             return value

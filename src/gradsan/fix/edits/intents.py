@@ -18,7 +18,9 @@ INDENT = "    "
 def quote(node: ast.AST, changes: Iterable[Intent | None] = ()) -> str:
     """Stands for the node in an intent's code. It gets brackets where its new place needs them."""
     first, last = syntax.start(node), syntax.end(node)
-    inside = [(one.span, one.action, one.code) for one in changes if one and first <= one.span[:2] < last]
+    inside = [
+        (one.span, one.action, one.code) for one in changes if one and first <= one.span[:2] < last
+    ]
     return Quote(syntax.extent(node), isinstance(node, ast.stmt), tuple(inside)).token
 
 
@@ -49,7 +51,10 @@ def unwrap(node: ast.With | ast.If) -> Intent | None:
 
 
 def wrap(header: str, body: list[ast.stmt]) -> Edits:
-    return [replace(body[0], header, *(INDENT + quote(item) for item in body)), *map(delete, body[1:])]
+    return [
+        replace(body[0], header, *(INDENT + quote(item) for item in body)),
+        *map(delete, body[1:]),
+    ]
 
 
 def move_after(node: ast.stmt, anchor: ast.stmt) -> Edits:
@@ -84,8 +89,14 @@ def patches(*ways: Iterable[Intent | None]) -> list[Patch]:
 
 def _proposal(way: Iterable[Intent | None]) -> Proposal | None:
     given = list(dict.fromkeys(way))
-    intents = [intent for intent in given if intent and is_users(intent.file) and _parses(intent.code)]
-    sources = [source for path in dict.fromkeys(intent.file for intent in intents) if (source := files.load(path))]
+    intents = [
+        intent for intent in given if intent and is_users(intent.file) and _parses(intent.code)
+    ]
+    sources = [
+        source
+        for path in dict.fromkeys(intent.file for intent in intents)
+        if (source := files.load(path))
+    ]
     if not sources or len(intents) < len(given):
         return None
     tidy = []

@@ -12,7 +12,9 @@ _DESCENTS = {ast.Sub: "-=", ast.Add: "+="}
 
 def _assigned_value(node: ast.AST | None) -> ast.expr | None:
     statement = syntax.statement(node) if node else None
-    if not (node and isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) and statement.value):
+    if not (
+        node and isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) and statement.value
+    ):
         return None
     if isinstance(statement.value, ast.Tuple | ast.List):
         return next((item for item in statement.value.elts if syntax.contains(item, node)), None)
@@ -33,11 +35,18 @@ def flag_last(made: ast.AST | None) -> Intent | None:
     if (value := _assigned_value(made)) is None:
         return None
     for call in ast.walk(value):
-        if isinstance(call, ast.Call) and syntax.calls(call, "Parameter") and call.args and call is not value:
+        if (
+            isinstance(call, ast.Call)
+            and syntax.calls(call, "Parameter")
+            and call.args
+            and call is not value
+        ):
             bare = quote(value, [intents.replace(call, quote(call.args[0]))])
             return intents.replace(value, f"{syntax.text(call.func)}({bare})")
     flags = _without_flag(value)
-    return intents.replace(value, f"{quote(value, flags)}{'' if flags else '.detach()'}.{new_call('requires_grad_')}()")
+    return intents.replace(
+        value, f"{quote(value, flags)}{'' if flags else '.detach()'}.{new_call('requires_grad_')}()"
+    )
 
 
 def as_parameter(value: ast.expr) -> Intent:
@@ -66,7 +75,9 @@ def _is_floating(zero: ast.Call) -> bool:
         return True
     if not (syntax.calls(zero, "tensor") and zero.args):
         return False
-    has_a_float = any(isinstance(getattr(node, "value", None), float) for node in ast.walk(zero.args[0]))
+    has_a_float = any(
+        isinstance(getattr(node, "value", None), float) for node in ast.walk(zero.args[0])
+    )
     return has_a_float or syntax.keyword(zero, "dtype") is not None
 
 
@@ -75,11 +86,18 @@ def update_in_place(update: ast.AST | None, *, clear: bool) -> Edits:
     edits: Edits = []
     for statement in syntax.block(syntax.statement(update)) if update else ():
         match statement:
-            case ast.Assign(targets=[target], value=ast.BinOp(left=left, op=ast.Sub() | ast.Add() as op, right=step)):
+            case ast.Assign(
+                targets=[target],
+                value=ast.BinOp(left=left, op=ast.Sub() | ast.Add() as op, right=step),
+            ):
                 name = syntax.text(target)
-                if syntax.text(left) in (name, f"{name}.data") and f"{name}.grad" in syntax.text(step):
+                if syntax.text(left) in (name, f"{name}.data") and f"{name}.grad" in syntax.text(
+                    step
+                ):
                     lines = [f"{name} {_DESCENTS[type(op)]} {quote(step)}"]
                     if not contexts.without_grad(statement):
                         lines = [contexts.NO_GRAD, INDENT + lines[0]]
-                    edits.append(intents.replace(statement, *lines, *[f"{name}.grad = None"] * clear))
+                    edits.append(
+                        intents.replace(statement, *lines, *[f"{name}.grad = None"] * clear)
+                    )
     return edits or [None]

@@ -10,12 +10,19 @@ from gradsan.model.site import Stack
 from gradsan.source import naming, syntax
 
 
-def candidates(made: list[Stack], used: Stack, backward: Stack, graph_stacks: Iterable[Stack]) -> list[Edits]:
+def candidates(
+    made: list[Stack], used: Stack, backward: Stack, graph_stacks: Iterable[Stack]
+) -> list[Edits]:
     """`graph_stacks` made the nodes of the value's graph: their statements have to run again too."""
     makers = {node for stack in graph_stacks for node in syntax.nodes_at(stack)}
     if None not in (narrowed := contexts.enter_in_each_step(backward, "cached")):
         return [narrowed]
-    ways = [_uncache(made[0]), _unguard(made[0]), _never_return_early(made[0]), _move(made, used, backward, makers)]
+    ways = [
+        _uncache(made[0]),
+        _unguard(made[0]),
+        _never_return_early(made[0]),
+        _move(made, used, backward, makers),
+    ]
     ways += [_from_hook(made[0], used, makers), _as_property(made[0], makers)]
     return [intents.rerun(way) for way in ways]
 
@@ -33,10 +40,14 @@ def _uncache(made: Stack) -> Edits:
 def _unguard(made: Stack) -> Edits:
     """`if self.x is None: self.x = ...` loses its test."""
     for level, node in enumerate(syntax.nodes_at(made)):
-        names = {syntax.identifier(target) for target in naming.assigned(made[level:], loosely=True)}
+        names = {
+            syntax.identifier(target) for target in naming.assigned(made[level:], loosely=True)
+        }
         guard = syntax.parent(syntax.statement(node))
         if isinstance(guard, ast.If) and not guard.orelse and not syntax.is_elif(guard):
-            names |= {syntax.identifier(target) for item in guard.body for target in syntax.targets(item)}
+            names |= {
+                syntax.identifier(target) for item in guard.body for target in syntax.targets(item)
+            }
             if any(name and name in syntax.text(guard.test) for name in names):
                 return [intents.unwrap(guard)]
     return [None]
@@ -48,13 +59,19 @@ def _never_return_early(made: Stack) -> Edits:
         function = syntax.scope(node)
         for guard in function.body if isinstance(function, syntax.Function) else ():
             match guard:
-                case ast.If(body=[ast.Return(value=ast.Attribute() | ast.Subscript() as kept)], orelse=[]):
-                    if syntax.end(guard) < syntax.start(node) and naming.spelling(kept) in writes(function):
+                case ast.If(
+                    body=[ast.Return(value=ast.Attribute() | ast.Subscript() as kept)], orelse=[]
+                ):
+                    if syntax.end(guard) < syntax.start(node) and naming.spelling(kept) in writes(
+                        function
+                    ):
                         return [intents.delete(guard)]
     return [None]
 
 
-def _move(made: list[Stack], used: Stack, backward: Stack, makers: set[ast.expr | ast.stmt]) -> Edits:
+def _move(
+    made: list[Stack], used: Stack, backward: Stack, makers: set[ast.expr | ast.stmt]
+) -> Edits:
     for level, origin in enumerate(syntax.nodes_at(made[0])):
         region = syntax.scope(origin)
         builds_an_object = any(site.function.endswith("__init__") for site in made[0][:level])
@@ -62,27 +79,51 @@ def _move(made: list[Stack], used: Stack, backward: Stack, makers: set[ast.expr 
             break  # running it again would make new weights, or repeat what a library does to a module
         for use in syntax.nodes_at(used):
             anchor = _anchor(origin, use, backward) if syntax.contains(region, use) else None
-            around = next((a for a in syntax.ancestors(origin) if anchor and syntax.contains(a, anchor)), None)
+            around = next(
+                (a for a in syntax.ancestors(origin) if anchor and syntax.contains(a, anchor)), None
+            )
             body: list[ast.stmt] = getattr(around, "body", [])
-            origins = [node for stack in made for node in syntax.nodes_at(stack) if syntax.scope(node) is region]
+            origins = [
+                node
+                for stack in made
+                for node in syntax.nodes_at(stack)
+                if syntax.scope(node) is region
+            ]
             last = [member for node in origins if (member := syntax.member_of(body, node))]
             home = anchor and syntax.member_of(body, anchor)
             if anchor and home and last and home not in last:
-                if any(map(trains, last)):  # it is made in another training loop, which must stay where it is
+                if any(
+                    map(trains, last)
+                ):  # it is made in another training loop, which must stay where it is
                     own = syntax.statement(origin)
                     copied = making(syntax.block(own), [own], makers)
-                    return [None if any(map(trains, copied)) else intents.insert_before(anchor, *map(quote, copied))]
+                    return [
+                        None
+                        if any(map(trains, copied))
+                        else intents.insert_before(anchor, *map(quote, copied))
+                    ]
                 return _relocate(body, making(body, last, makers), anchor, home)
     return [None]
 
 
 def _from_hook(made: Stack, used: Stack, makers: set[ast.expr | ast.stmt]) -> Edits:
     """From a method that a library calls now and then, into the one of the same class that it calls in each step."""
-    hook = next((syntax.scope(node) for node in syntax.nodes_at(made) if _is_hook(syntax.scope(node))), None)
+    hook = next(
+        (syntax.scope(node) for node in syntax.nodes_at(made) if _is_hook(syntax.scope(node))), None
+    )
     if not isinstance(hook, syntax.Function):
         return [None]
-    use = next((n for n in syntax.nodes_at(used)[::-1] if syntax.parent(syntax.scope(n)) is syntax.parent(hook)), None)
-    last = next(filter(None, (syntax.member_of(hook.body, node) for node in syntax.nodes_at(made))), None)
+    use = next(
+        (
+            n
+            for n in syntax.nodes_at(used)[::-1]
+            if syntax.parent(syntax.scope(n)) is syntax.parent(hook)
+        ),
+        None,
+    )
+    last = next(
+        filter(None, (syntax.member_of(hook.body, node) for node in syntax.nodes_at(made))), None
+    )
     anchor = use and syntax.member_of(getattr(syntax.scope(use), "body", []), use)
     if not (last and anchor) or syntax.scope(anchor) is hook:
         return [None]
@@ -110,31 +151,51 @@ def _anchor(origin: ast.AST, use: ast.AST, backward: Stack) -> ast.stmt | None:
     return None
 
 
-def _relocate(body: list[ast.stmt], moved: list[ast.stmt], anchor: ast.stmt, home: ast.stmt) -> Edits:
+def _relocate(
+    body: list[ast.stmt], moved: list[ast.stmt], anchor: ast.stmt, home: ast.stmt
+) -> Edits:
     written = {name for item in moved for name in writes(item)}
     step = syntax.block(anchor)
-    anchor = next(item for item in step if item is anchor or (reads(item) - writes(item)) & writes(moved[-1]))
+    anchor = next(
+        item for item in step if item is anchor or (reads(item) - writes(item)) & writes(moved[-1])
+    )
     rebound = writes(home)
     if isinstance(home, syntax.Function):
         rebound |= {argument.arg for argument in home.args.args}
-    if ({name for item in moved for name in reads(item)} - written) & rebound - _updated_in_place(home):
+    if ({name for item in moved for name in reads(item)} - written) & rebound - _updated_in_place(
+        home
+    ):
         return [None]  # the loop gives another meaning to something that the statements read
     results = {name for name in writes(moved[-1]) if not _is_loop_variable(name, moved)}
     clashes = {name for name in (written - results) & rebound if name.isidentifier()}
     taken = reads(syntax.file_of(anchor).tree) | writes(syntax.file_of(anchor).tree)
     names = [node for item in moved for node in ast.walk(item) if isinstance(node, ast.Name)]
-    renames = [intents.replace(node, _fresh(node.id, taken)) for node in names if node.id in clashes]
-    others = [item for item in body[body.index(moved[0]) :] if item not in moved and item is not home]
-    early = others if isinstance(home, syntax.Function) else [i for i in others if syntax.start(i) < syntax.start(home)]
+    renames = [
+        intents.replace(node, _fresh(node.id, taken)) for node in names if node.id in clashes
+    ]
+    others = [
+        item for item in body[body.index(moved[0]) :] if item not in moved and item is not home
+    ]
+    early = (
+        others
+        if isinstance(home, syntax.Function)
+        else [i for i in others if syntax.start(i) < syntax.start(home)]
+    )
     still_needed = any(
-        (reads(item) - writes(item)) & written for item in early if not isinstance(item, syntax.Function)
+        (reads(item) - writes(item)) & written
+        for item in early
+        if not isinstance(item, syntax.Function)
     )
     removed = [] if still_needed else [intents.delete(item) for item in moved]
     return [*removed, intents.insert_before(anchor, *(quote(item, renames) for item in moved))]
 
 
 def _updated_in_place(node: ast.AST) -> set[str]:
-    return {naming.spelling(inner.target) for inner in ast.walk(node) if isinstance(inner, ast.AugAssign)}
+    return {
+        naming.spelling(inner.target)
+        for inner in ast.walk(node)
+        if isinstance(inner, ast.AugAssign)
+    }
 
 
 def _is_loop_variable(name: str, statements: list[ast.stmt]) -> bool:
@@ -154,11 +215,16 @@ def _as_property(made: Stack, makers: set[ast.expr | ast.stmt]) -> Edits:
         target = next(iter(syntax.targets(last)), None)
         if not (isinstance(constructor, syntax.Function) and constructor.name == "__init__"):
             continue
-        if not isinstance(target, ast.Attribute) or (member := syntax.member_of(constructor.body, last)) is None:
+        if (
+            not isinstance(target, ast.Attribute)
+            or (member := syntax.member_of(constructor.body, last)) is None
+        ):
             continue
         moved, attribute = making(constructor.body, [member], makers), syntax.text(target)
         if any(
-            syntax.member_of(moved, store) is None for store in naming.stores(target.attr) if attribute in writes(store)
+            syntax.member_of(moved, store) is None
+            for store in naming.stores(target.attr)
+            if attribute in writes(store)
         ):
             continue
         kept = [item for item in constructor.body if item not in moved]
@@ -172,15 +238,30 @@ def _as_property(made: Stack, makers: set[ast.expr | ast.stmt]) -> Edits:
             and isinstance(item.value, ast.Name)
             and syntax.root_name(item.targets[0]) == "self"
         }
-        names = [n for item in moved for n in ast.walk(item) if isinstance(n, ast.Name) and n.id in local - {"self"}]
+        names = [
+            n
+            for item in moved
+            for n in ast.walk(item)
+            if isinstance(n, ast.Name) and n.id in local - {"self"}
+        ]
         missing = sorted({name.id for name in names} - set(remembered))
-        renames = [intents.replace(name, remembered.get(name.id, f"self.{name.id}")) for name in names]
-        inner = [node for item in moved for node in ast.walk(item) if isinstance(node, ast.Attribute)]
-        renames += [intents.replace(node, target.attr) for node in inner if syntax.text(node) == attribute]
+        renames = [
+            intents.replace(name, remembered.get(name.id, f"self.{name.id}")) for name in names
+        ]
+        inner = [
+            node for item in moved for node in ast.walk(item) if isinstance(node, ast.Attribute)
+        ]
+        renames += [
+            intents.replace(node, target.attr) for node in inner if syntax.text(node) == attribute
+        ]
         lines = [*(quote(item, renames) for item in moved), f"return {target.attr}"]
         if isinstance(member, ast.Assign):
             lines[-2:] = [f"return {quote(member.value, renames)}"]
         method = ["", "@property", f"def {target.attr}(self):", *(INDENT + line for line in lines)]
-        saved = [intents.insert_before(member, *(f"self.{name} = {name}" for name in missing))] if missing else []
+        saved = (
+            [intents.insert_before(member, *(f"self.{name} = {name}" for name in missing))]
+            if missing
+            else []
+        )
         return [*saved, *map(intents.delete, moved), intents.insert_after(constructor, *method)]
     return [None]

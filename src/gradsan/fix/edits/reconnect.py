@@ -60,10 +60,16 @@ def without_cut(cut: ast.AST | None) -> list[Edits]:
     plain = intents.replace(whole, quote(bare, _cuts_in(bare) if is_built else ()))
     if through := _straight_through(bare):
         return [[intents.replace(whole, through)]]
-    targets = [node for target in syntax.targets(syntax.statement(whole)) for node in ast.walk(target)]
-    into_data = [node for node in targets if isinstance(syntax.parent(node), ast.Subscript) and _inner(node)]
+    targets = [
+        node for target in syntax.targets(syntax.statement(whole)) for node in ast.walk(target)
+    ]
+    into_data = [
+        node for node in targets if isinstance(syntax.parent(node), ast.Subscript) and _inner(node)
+    ]
     if into_data:  # a write through .data would cut the graph again
-        return [[plain, *(intents.replace(node, quote(_inner(node) or node)) for node in into_data)]]
+        return [
+            [plain, *(intents.replace(node, quote(_inner(node) or node)) for node in into_data)]
+        ]
     rebuilt = _rebuilt_from(whole)
     return [[plain, *rebuilt], [plain]] if rebuilt else [[plain]]
 
@@ -71,7 +77,9 @@ def without_cut(cut: ast.AST | None) -> list[Edits]:
 def _straight_through(value: ast.expr) -> str | None:
     """In `x + (y - x)` the gradients of `x` would cancel, so the cut is meant for the bracket alone."""
     match value:
-        case ast.BinOp(left=first, op=ast.Add(), right=ast.BinOp(op=ast.Sub(), right=last) as difference):
+        case ast.BinOp(
+            left=first, op=ast.Add(), right=ast.BinOp(op=ast.Sub(), right=last) as difference
+        ):
             if syntax.text(first) == syntax.text(last):
                 return f"{quote(first)} + {quote(difference)}.detach()"
     return None
@@ -79,7 +87,11 @@ def _straight_through(value: ast.expr) -> str | None:
 
 def _cuts_in(value: ast.expr) -> list[Intent]:
     """Those that only make numbers, as in `torch.tensor(a.item() + b.item())`."""
-    numbers = [node for node in ast.walk(value) if isinstance(node, ast.Call) and syntax.calls(node, "item", "float")]
+    numbers = [
+        node
+        for node in ast.walk(value)
+        if isinstance(node, ast.Call) and syntax.calls(node, "item", "float")
+    ]
     return [intents.replace(node, quote(_chain(node)[-1])) for node in numbers if _inner(node)]
 
 
@@ -95,7 +107,11 @@ def _stacked(node: ast.expr, whole: ast.expr) -> str:
 
 
 def _items(node: ast.expr) -> list[ast.expr]:
-    return [leaf for item in node.elts for leaf in _items(item)] if isinstance(node, _Sequence) else [node]
+    return (
+        [leaf for item in node.elts for leaf in _items(item)]
+        if isinstance(node, _Sequence)
+        else [node]
+    )
 
 
 def _is_list(node: ast.expr) -> bool:
@@ -106,7 +122,12 @@ def _is_list(node: ast.expr) -> bool:
 
 def _uncut_items(collection: ast.expr) -> Edits:
     values = scopes.values_of(collection) if isinstance(collection, ast.Name) else ()
-    items = [item for one in values if isinstance(one, ast.expr) for item in _items(getattr(one, "elt", one))]
+    items = [
+        item
+        for one in values
+        if isinstance(one, ast.expr)
+        for item in _items(getattr(one, "elt", one))
+    ]
     return [intents.replace(item, quote(_chain(item)[-1])) for item in items if _inner(item)]
 
 
@@ -117,7 +138,11 @@ def _rebuilt_from(cut: ast.expr) -> Edits:
     edits: Edits = []
     for node in syntax.own_nodes(syntax.scope(cut)):
         is_later = isinstance(node, ast.Call) and syntax.start(node) > syntax.end(statement)
-        if is_later and isinstance(node, ast.Call) and syntax.calls(node, *_BUILDERS, "from_numpy", "Variable"):
+        if (
+            is_later
+            and isinstance(node, ast.Call)
+            and syntax.calls(node, *_BUILDERS, "from_numpy", "Variable")
+        ):
             *_, bare = _chain(whole := _outermost(node))
             if whole is not bare and names & set(map(syntax.identifier, syntax.variables(bare))):
                 edits += [one for way in without_cut(whole)[-1:] for one in way[:1]]
@@ -125,7 +150,11 @@ def _rebuilt_from(cut: ast.expr) -> Edits:
 
 
 def rsample(draw: ast.AST | None) -> Intent | None:
-    is_draw = isinstance(draw, ast.Call) and isinstance(draw.func, ast.Attribute) and draw.func.attr == "sample"
+    is_draw = (
+        isinstance(draw, ast.Call)
+        and isinstance(draw.func, ast.Attribute)
+        and draw.func.attr == "sample"
+    )
     method = getattr(draw, "func", None)
     return intents.replace(method, f"{quote(method.value)}.rsample") if is_draw and method else None
 
@@ -139,7 +168,11 @@ def keep_result(call: ast.AST | None) -> Intent | None:
     """`self.norm(x)` becomes `x = self.norm(x)`."""
     if isinstance(call, ast.Call) and isinstance(statement := syntax.parent(call), ast.Expr):
         first = next(iter(call.args), None)
-        return intents.replace(statement, f"{first.id} = {quote(call)}") if isinstance(first, ast.Name) else None
+        return (
+            intents.replace(statement, f"{first.id} = {quote(call)}")
+            if isinstance(first, ast.Name)
+            else None
+        )
     return None
 
 
@@ -154,11 +187,19 @@ def through_wrapper(call: ast.AST | None) -> Intent | None:
 def use_result(call: ast.AST | None) -> Edits:
     """After `y = self.layer(x)`, of which nothing is made, the one statement that goes on from `x` takes `y`."""
     match call and syntax.parent(call):
-        case ast.Assign(targets=[ast.Name(id=result)], value=ast.Call(args=[ast.Name(id=given)])) as statement:
+        case (
+            ast.Assign(
+                targets=[ast.Name(id=result)], value=ast.Call(args=[ast.Name(id=given)])
+            ) as statement
+        ):
             body = syntax.block(statement)
         case _:
             return [None]
     users = [item for item in body[body.index(statement) + 1 :] if given in flow.reads(item)]
     if len(users) != 1:
         return [None]
-    return [intents.replace(read, result) for read in syntax.variables(users[0]) if syntax.text(read) == given]
+    return [
+        intents.replace(read, result)
+        for read in syntax.variables(users[0])
+        if syntax.text(read) == given
+    ]

@@ -14,13 +14,17 @@ _LISTINGS = ("parameters", "named_parameters")
 
 
 def _class_of(node: ast.AST) -> ast.ClassDef | None:
-    return next((above for above in syntax.ancestors(node) if isinstance(above, ast.ClassDef)), None)
+    return next(
+        (above for above in syntax.ancestors(node) if isinstance(above, ast.ClassDef)), None
+    )
 
 
 def _values_of(attribute: str, made: Stack) -> list[ast.expr]:
     """What is assigned to an attribute: in the class that made the parameter, if it is assigned there."""
     targets = [
-        syntax.stores_into(store, attribute) for store in naming.stores(attribute) if isinstance(store, ast.Assign)
+        syntax.stores_into(store, attribute)
+        for store in naming.stores(attribute)
+        if isinstance(store, ast.Assign)
     ]
     values = [syntax.value_for(target) for target in targets if isinstance(target, ast.Attribute)]
     found = [value for value in values if value and not isinstance(value, ast.Constant)]
@@ -34,11 +38,16 @@ def in_module(place: Place, made: Stack) -> Edits:
     hiding = next(i for i in range(kinds.index("module"), len(kinds)) if kinds[i] != "module")
     values = _values_of(parts[hiding - 1].label, made)
     if kinds[hiding] == "tensor":
-        return [leaves.flag_last(value) if place.is_copy else leaves.as_parameter(value) for value in values]
+        return [
+            leaves.flag_last(value) if place.is_copy else leaves.as_parameter(value)
+            for value in values
+        ]
     if kinds[hiding] != "container" or kinds[hiding + 1] not in ("module", "tensor"):
         return [None]
     holds, sort = "Module" if kinds[hiding + 1] == "module" else "Parameter", parts[hiding].access
-    return [_contained(value, f"{NN}.{holds}{'Dict' if sort == 'key' else 'List'}") for value in values]
+    return [
+        _contained(value, f"{NN}.{holds}{'Dict' if sort == 'key' else 'List'}") for value in values
+    ]
 
 
 def _contained(value: ast.expr, container: str) -> Intent:
@@ -50,37 +59,59 @@ def _contained(value: ast.expr, container: str) -> Intent:
 
 def make_once(made: Stack) -> Edits:
     """A layer or parameter that a method makes is made by the constructor."""
-    call = next((node for node in syntax.nodes_at(made) if _class_of(node)), None)  # it may call a helper
+    call = next(
+        (node for node in syntax.nodes_at(made) if _class_of(node)), None
+    )  # it may call a helper
     owner = _class_of(call) if call else None
     methods = [item for item in owner.body if isinstance(item, ast.FunctionDef)] if owner else []
     constructor = next((method for method in methods if method.name == "__init__"), None)
     if not (isinstance(call, ast.Call) and owner and constructor) or syntax.loops(call):
         return [None]
     method, statement = syntax.scope(call), syntax.statement(call)
-    local = flow.writes(method) | {node.arg for node in ast.walk(method) if isinstance(node, ast.arg)}
+    local = flow.writes(method) | {
+        node.arg for node in ast.walk(method) if isinstance(node, ast.arg)
+    }
     if method is constructor or flow.reads(call) & local - {"self"}:
         return [None]
-    target = statement.targets[0] if isinstance(statement, ast.Assign) and statement.value is call else None
+    target = (
+        statement.targets[0]
+        if isinstance(statement, ast.Assign) and statement.value is call
+        else None
+    )
     if isinstance(target, ast.Attribute):
         return intents.move_after(statement, constructor.body[-1])
     name = target.id if isinstance(target, ast.Name) else syntax.identifier(call).lower()
     while re.search(rf"\.{name}\b", syntax.text(owner)):
         name += "_layer"
     declared = intents.insert_after(constructor.body[-1], f"self.{name} = {quote(call)}")
-    uses = [node for node in ast.walk(method) if isinstance(node, ast.Name) and node.id == name and node is not target]
+    uses = [
+        node
+        for node in ast.walk(method)
+        if isinstance(node, ast.Name) and node.id == name and node is not target
+    ]
     if target is None or not uses or any(isinstance(use.ctx, ast.Store) for use in uses):
         return [declared, intents.replace(call, f"self.{name}")]
-    return [declared, intents.delete(statement), *(intents.replace(use, f"self.{name}") for use in uses)]
+    return [
+        declared,
+        intents.delete(statement),
+        *(intents.replace(use, f"self.{name}") for use in uses),
+    ]
 
 
 def _building(optimizer: Stack, made: Stack) -> tuple[ast.stmt, ast.stmt] | None:
     """The statement that builds the optimizer, and a later one of its block that makes the parameter."""
-    while optimizer and optimizer[-1:] == made[-1:]:  # a caller that they share may appear twice, if it recurses
+    while (
+        optimizer and optimizer[-1:] == made[-1:]
+    ):  # a caller that they share may appear twice, if it recurses
         optimizer, made = optimizer[:-1], made[:-1]
     for built in map(syntax.statement, syntax.nodes_at(optimizer)):
         for node in syntax.nodes_at(made):
             later = syntax.member_of(syntax.block(built), node)
-            if later and syntax.start(later) > syntax.start(built) and isinstance(built, ast.Assign):
+            if (
+                later
+                and syntax.start(later) > syntax.start(built)
+                and isinstance(built, ast.Assign)
+            ):
                 return built, later
     return None
 
@@ -90,13 +121,23 @@ def build_optimizer_later(optimizer: Stack, made: Stack) -> Edits:
         return [None]
     (built, making), body = found, syntax.block(found[0])
     users = [
-        item for item in body[body.index(built) + 1 : body.index(making) + 1] if flow.reads(item) & flow.writes(built)
+        item
+        for item in body[body.index(built) + 1 : body.index(making) + 1]
+        if flow.reads(item) & flow.writes(built)
     ]
-    if making not in users and all(isinstance(user, ast.Assign) and not flow.trains(user) for user in users):
+    if making not in users and all(
+        isinstance(user, ast.Assign) and not flow.trains(user) for user in users
+    ):
         return [edit for item in (built, *users) for edit in intents.move_after(item, making)]
-    if any(site.function.endswith("__init__") for site in optimizer if syntax.site_of(built).function != site.function):
+    if any(
+        site.function.endswith("__init__")
+        for site in optimizer
+        if syntax.site_of(built).function != site.function
+    ):
         return [None]  # the statement builds a whole trainer, perhaps with new weights
-    return intents.rerun([intents.insert_after(making, quote(built))])  # the old one has trained already
+    return intents.rerun(
+        [intents.insert_after(making, quote(built))]
+    )  # the old one has trained already
 
 
 def _first_argument(optimizer: Stack) -> ast.expr | None:
@@ -107,8 +148,14 @@ def _first_argument(optimizer: Stack) -> ast.expr | None:
 
 def give_instead(optimizer: Stack, name: str, *, is_module: bool) -> Intent | None:
     given = _first_argument(optimizer)
-    is_single = syntax.calls(given, "parameters") or (isinstance(given, ast.List) and len(given.elts) == 1)
-    return intents.replace(given, f"{name}.parameters()" if is_module else f"[{name}]") if given and is_single else None
+    is_single = syntax.calls(given, "parameters") or (
+        isinstance(given, ast.List) and len(given.elts) == 1
+    )
+    return (
+        intents.replace(given, f"{name}.parameters()" if is_module else f"[{name}]")
+        if given and is_single
+        else None
+    )
 
 
 def give_too(optimizer: Stack, name: str, *, is_module: bool) -> Intent | None:
@@ -120,7 +167,9 @@ def give_too(optimizer: Stack, name: str, *, is_module: bool) -> Intent | None:
     spelled = _with_definitions(given)
     if any(isinstance(node, ast.Dict) or syntax.calls(node, "dict") for node in spelled):
         new = f'{{"params": [{new}]}}'
-    elif not (isinstance(given, ast.List) or any(syntax.calls(node, *_LISTINGS) for node in spelled)):
+    elif not (
+        isinstance(given, ast.List) or any(syntax.calls(node, *_LISTINGS) for node in spelled)
+    ):
         return None
     return intents.replace(given, f"[{', '.join([*items, new])}]")
 

@@ -19,7 +19,14 @@ def reset(value: Value, backward: Stack) -> Edits:
 
 def _start_again(value: Value, backward: Stack) -> Edits:
     making = [syntax.statement(node) for node in syntax.nodes_at(value.made)]
-    first = next((s for s in naming.stores(value.identifier) if s not in making and isinstance(s, ast.Assign)), None)
+    first = next(
+        (
+            s
+            for s in naming.stores(value.identifier)
+            if s not in making and isinstance(s, ast.Assign)
+        ),
+        None,
+    )
     target = syntax.stores_into(first, value.identifier) if first else None
     call = next((node for node in syntax.nodes_at(backward) if syntax.loops(node)), None)
     loop = call and syntax.loops(call)[0]
@@ -30,11 +37,17 @@ def _start_again(value: Value, backward: Stack) -> Edits:
         or syntax.start(first) in map(syntax.start, stores_of(value))
     ):
         return [None]
-    if isinstance(loop, syntax.Loop) and syntax.scope(first) is syntax.scope(loop) and not syntax.contains(loop, first):
+    if (
+        isinstance(loop, syntax.Loop)
+        and syntax.scope(first) is syntax.scope(loop)
+        and not syntax.contains(loop, first)
+    ):
         start = syntax.value_for(target)
         line = f"{syntax.text(target)} = {quote(start)}" if start else None
         branch = syntax.block(syntax.statement(call or loop))
-        if branch is not loop.body and not isinstance(syntax.parent(branch[0]), ast.With):  # it trains every so often
+        if branch is not loop.body and not isinstance(
+            syntax.parent(branch[0]), ast.With
+        ):  # it trains every so often
             return [intents.insert_after(branch[-1], line) if line else None]
         if target not in first.targets:
             return [intents.insert_before(loop.body[0], line) if line else None]
@@ -42,11 +55,16 @@ def _start_again(value: Value, backward: Stack) -> Edits:
     use = first_use(value, backward)
     if use is None or not isinstance(target, ast.Attribute) or target not in first.targets:
         return [None]
-    variable, local = syntax.text(use[1]), {syntax.root_name(name) for name in syntax.variables(first.value)}
+    variable, local = (
+        syntax.text(use[1]),
+        {syntax.root_name(name) for name in syntax.variables(first.value)},
+    )
     if local <= {"self", "torch"}:
         return [intents.insert_before(use[0], f"{variable} = {quote(first.value)}")]
     zeros = each_tensor(variable, value.layout, lambda tensor: f"{TORCH}.zeros_like({tensor})")
-    return [intents.insert_before(use[0], f"{variable} = {zeros}") if _is_zeros(first.value) else None]
+    return [
+        intents.insert_before(use[0], f"{variable} = {zeros}") if _is_zeros(first.value) else None
+    ]
 
 
 def _is_zeros(value: ast.expr) -> bool:
@@ -60,7 +78,9 @@ def _is_zeros(value: ast.expr) -> bool:
 def empty_cache(cache: Holder, filled: Stack) -> Edits:
     """Sets it to None again, as the program does elsewhere, after the evaluation that has filled it."""
     values = [syntax.stored_value(store) for store in naming.stores(cache.identifier)]
-    if cache.frame is None or not any(isinstance(value, ast.Constant) and value.value is None for value in values):
+    if cache.frame is None or not any(
+        isinstance(value, ast.Constant) and value.value is None for value in values
+    ):
         return [None]
     for site in filled:
         node = files.node_at(site)
@@ -77,7 +97,10 @@ def clear(value: Value, backward: Stack) -> Edits:
         region = next(iter(syntax.loops(node)), None) or syntax.scope(node)
         body: list[ast.stmt] = getattr(region, "body", [])
         reads = [
-            read for item in body for read in syntax.variables(item) if syntax.identifier(read) == value.identifier
+            read
+            for item in body
+            for read in syntax.variables(item)
+            if syntax.identifier(read) == value.identifier
         ]
         if reads:
             last = next(item for item in reversed(body) if not isinstance(item, ast.Return))
@@ -104,7 +127,8 @@ def _filled_together(collection: ast.expr, region: ast.AST) -> list[str]:
         if syntax.identifier(read) in beside - {name}
         and abs(read.lineno - call_line) < 20
         and not isinstance(syntax.parent(read), ast.Attribute)
-        and len([s for s in naming.stores(syntax.identifier(read)) if isinstance(s, ast.Assign)]) == 1
+        and len([s for s in naming.stores(syntax.identifier(read)) if isinstance(s, ast.Assign)])
+        == 1
         and f"{syntax.identifier(read)}.clear" not in source
     ]
     return list(dict.fromkeys(syntax.text(node) for node in [collection, *partners]))

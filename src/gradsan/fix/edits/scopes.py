@@ -17,14 +17,22 @@ def definitions(name: ast.Name) -> list[ast.AST]:
     stores = sorted(_stores_in(region, name.id), key=syntax.start, reverse=True)
     found: list[ast.AST] = []
     for store in stores:
-        inside_loop = isinstance(store, ast.For) and store is not here and syntax.contains(store, name)
+        inside_loop = (
+            isinstance(store, ast.For) and store is not here and syntax.contains(store, name)
+        )
         if inside_loop or syntax.end(store) <= syntax.start(here):
             found.append(store)
-            replaces = isinstance(store, ast.Assign) and isinstance(syntax.stores_into(store, name.id), ast.Name)
+            replaces = isinstance(store, ast.Assign) and isinstance(
+                syntax.stores_into(store, name.id), ast.Name
+            )
             if inside_loop or (replaces and syntax.member_of(syntax.block(store), name)):
                 return found
     if isinstance(region, syntax.Function):
-        found += [node for node in ast.walk(region.args) if isinstance(node, ast.arg) and node.arg == name.id]
+        found += [
+            node
+            for node in ast.walk(region.args)
+            if isinstance(node, ast.arg) and node.arg == name.id
+        ]
     while not found and not stores and not isinstance(region, ast.Module):
         region = syntax.scope(region)
         stores = _stores_in(region, name.id)
@@ -36,8 +44,12 @@ def _stores_in(region: ast.AST, name: str) -> list[ast.stmt]:
     if cached is None:
         cached = vars(region)["stores"] = {}
         for node in syntax.own_nodes(region):
-            for target in syntax.flatten(syntax.targets(node)) if isinstance(node, ast.stmt) else ():
-                if isinstance(node, ast.stmt) and syntax.root_name(target) == syntax.identifier(target):
+            for target in (
+                syntax.flatten(syntax.targets(node)) if isinstance(node, ast.stmt) else ()
+            ):
+                if isinstance(node, ast.stmt) and syntax.root_name(target) == syntax.identifier(
+                    target
+                ):
                     cached.setdefault(syntax.identifier(target), []).append(node)
     return cached.get(name, [])
 
@@ -49,13 +61,19 @@ def home(name: str, place: ast.AST) -> ast.AST | Literal["global", "parameter"]:
         if isinstance(region, syntax.Function):
             own = list(syntax.own_nodes(region))
             declared = [
-                type(node) for node in own if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names
+                type(node)
+                for node in own
+                if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names
             ]
             if ast.Global in declared:
                 break
-            if any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(region.args)):
+            if any(
+                isinstance(node, ast.arg) and node.arg == name for node in ast.walk(region.args)
+            ):
                 return "parameter"
-            if not declared and any(isinstance(n, ast.Name) and n.id == name and type(n.ctx) is ast.Store for n in own):
+            if not declared and any(
+                isinstance(n, ast.Name) and n.id == name and type(n.ctx) is ast.Store for n in own
+            ):
                 return region
         region = syntax.scope(region)
     return "global"
@@ -70,4 +88,7 @@ def values_of(name: ast.Name) -> Iterator[ast.expr | ast.arg]:
 
 
 def returns_something(function: ast.AST) -> bool:
-    return any(isinstance(node, ast.Return | ast.Yield) and node.value for node in syntax.own_nodes(function))
+    return any(
+        isinstance(node, ast.Return | ast.Yield) and node.value
+        for node in syntax.own_nodes(function)
+    )

@@ -27,7 +27,9 @@ def after_update(
     if not copied or not _have_the_same_inputs(rerun, earlier):
         return [None]
     moved = [item for item in rerun if item not in copied and not _is_read(item, earlier, rerun)]
-    return intents.rerun([*map(intents.delete, moved), intents.insert_after(barrier, *map(quote, rerun))])
+    return intents.rerun(
+        [*map(intents.delete, moved), intents.insert_after(barrier, *map(quote, rerun))]
+    )
 
 
 def _members(body: list[ast.stmt], stacks: Collection[Stack]) -> list[ast.stmt]:

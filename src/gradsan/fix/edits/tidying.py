@@ -12,14 +12,20 @@ def tidied(intents: list[Intent], source: SourceFile) -> list[Intent]:
     """For the intents of one file."""
     intents = [_without_self_assignment(intent, source) for intent in intents]
     while block := _emptied_block(intents, source):
-        inside = [intent for intent in intents if syntax.start(block) < intent.span[:2] < syntax.end(block)]
+        inside = [
+            intent
+            for intent in intents
+            if syntax.start(block) < intent.span[:2] < syntax.end(block)
+        ]
         intents = [intent for intent in intents if intent not in inside]
         intents.append(replace(inside[0], span=syntax.extent(block)))
     return intents
 
 
 def _nodes(intent: Intent, source: SourceFile) -> list[ast.expr | ast.stmt]:
-    return [node for node in source.ending_at(*intent.span[2:]) if syntax.extent(node) == intent.span]
+    return [
+        node for node in source.ending_at(*intent.span[2:]) if syntax.extent(node) == intent.span
+    ]
 
 
 def _without_self_assignment(intent: Intent, source: SourceFile) -> Intent:

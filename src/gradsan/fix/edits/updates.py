@@ -16,7 +16,11 @@ def _statement(site: Site | None) -> ast.stmt | None:
 def _beside(statement: ast.stmt, stack: Stack) -> ast.stmt | None:
     """The statement of the same block that leads to the stack."""
     return next(
-        filter(None, (syntax.member_of(syntax.block(statement), node) for node in syntax.nodes_at(stack))), None
+        filter(
+            None,
+            (syntax.member_of(syntax.block(statement), node) for node in syntax.nodes_at(stack)),
+        ),
+        None,
     )
 
 
@@ -24,18 +28,33 @@ def clear_before(call: Stack, step: Site | None, optimizer: str) -> Edits:
     stepping = _statement(step)
     first = stepping and _beside(stepping, call)
     is_plain = first and not isinstance(first, syntax.Loop)
-    return [intents.insert_before(first, f"{optimizer}.{new_call('zero_grad')}()") if first and is_plain else None]
+    return [
+        intents.insert_before(first, f"{optimizer}.{new_call('zero_grad')}()")
+        if first and is_plain
+        else None
+    ]
 
 
 def clear_after(step: Site | None, optimizer: str) -> Edits:
     stepping = _statement(step)
-    return [intents.insert_after(stepping, f"{optimizer}.{new_call('zero_grad')}()") if stepping else None]
+    return [
+        intents.insert_after(stepping, f"{optimizer}.{new_call('zero_grad')}()")
+        if stepping
+        else None
+    ]
 
 
 def clear_by_hand(update: Site | None) -> Edits:
     updating = _statement(update)
-    body = [item for item in syntax.block(updating) if not hasattr(item, "body")] if updating else []
-    reads = [read for item in body for read in syntax.variables(item) if syntax.identifier(read) == "grad"]
+    body = (
+        [item for item in syntax.block(updating) if not hasattr(item, "body")] if updating else []
+    )
+    reads = [
+        read
+        for item in body
+        for read in syntax.variables(item)
+        if syntax.identifier(read) == "grad"
+    ]
     lines = [f"{gradient} = None" for gradient in dict.fromkeys(map(syntax.text, reads))]
     return [intents.insert_after(syntax.statement(reads[-1]), *lines) if reads else None]
 
@@ -44,7 +63,11 @@ def _end_of_gradients(backward: ast.stmt) -> ast.stmt:
     """Clipping and unscaling belong between a backward call and its step."""
     body = syntax.block(backward)
     for following in body[body.index(backward) + 1 :]:
-        if flow.clears_gradients(following) or flow.trains(following) or not flow.handles_gradients(following):
+        if (
+            flow.clears_gradients(following)
+            or flow.trains(following)
+            or not flow.handles_gradients(following)
+        ):
             break
         backward = following
     return backward
@@ -53,7 +76,11 @@ def _end_of_gradients(backward: ast.stmt) -> ast.stmt:
 def move(moved: Site | None, anchor: Site | None, *, after_clipping: bool = False) -> Edits:
     """To just after the anchor."""
     statement, place = _statement(moved), _statement(anchor)
-    if not isinstance(statement, ast.Expr) or place is None or syntax.scope(statement) is not syntax.scope(place):
+    if (
+        not isinstance(statement, ast.Expr)
+        or place is None
+        or syntax.scope(statement) is not syntax.scope(place)
+    ):
         return [None]
     return intents.move_after(statement, _end_of_gradients(place) if after_clipping else place)
 
@@ -65,7 +92,11 @@ def step_after(step: Site | None, first: Stack, second: Stack) -> Edits:
         body, helper = syntax.block(after), getattr(syntax.scope(stepping), "name", "")
         between = body[body.index(before) + 1 : body.index(after)] if before in body else []
         for item in between:
-            if isinstance(item, ast.Expr) and syntax.calls(item.value, helper) and not syntax.contains(item, stepping):
+            if (
+                isinstance(item, ast.Expr)
+                and syntax.calls(item.value, helper)
+                and not syntax.contains(item, stepping)
+            ):
                 return intents.move_after(item, _end_of_gradients(after))
     return move(step, innermost(second), after_clipping=True)
 
@@ -88,6 +119,8 @@ def compute_after(forward: Stack, update: Stack) -> Edits:
                 moved.append(item)
             elif any(flow.writes(item) & (flow.reads(one) | flow.writes(one)) for one in moved):
                 return [None]
-        if updating not in moved and all(isinstance(item, ast.Assign | ast.AugAssign) for item in moved):
+        if updating not in moved and all(
+            isinstance(item, ast.Assign | ast.AugAssign) for item in moved
+        ):
             return [*map(intents.delete, moved), intents.insert_after(updating, *map(quote, moved))]
     return [None]

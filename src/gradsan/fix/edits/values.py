@@ -38,7 +38,10 @@ class Value:
 def as_containers(parts: Sequence[Part]) -> tuple[Part, ...]:
     """Marks attributes as fields of a collection's items, so that they are not taken for the variable."""
     return tuple(
-        replace(p, container="record") if p.access == "attribute" and p.container not in RECORDS else p for p in parts
+        replace(p, container="record")
+        if p.access == "attribute" and p.container not in RECORDS
+        else p
+        for p in parts
     )
 
 
@@ -46,7 +49,9 @@ def detached(expression: str, layout: Sequence[Part], suffix: str = "") -> str:
     return each_tensor(expression, layout, lambda tensor: f"{tensor}.detach(){suffix}")
 
 
-def each_tensor(expression: str, layout: Sequence[Part], change: Callable[[str], str], item_names: str = "tuvw") -> str:
+def each_tensor(
+    expression: str, layout: Sequence[Part], change: Callable[[str], str], item_names: str = "tuvw"
+) -> str:
     """The same containers, with each tensor in them changed."""
     if not layout or not item_names:
         return change(expression)
@@ -76,16 +81,25 @@ def each_tensor(expression: str, layout: Sequence[Part], change: Callable[[str],
 
 def rebinding(variable: str, layout: Sequence[Part], suffix: str = "") -> str:
     if layout and layout[0].access == "key" and layout[0].mixed and layout[0].label != "...":
-        variable, layout = variable + str(layout[0]), layout[1:]  # a dict of all sorts: only this entry
+        variable, layout = (
+            variable + str(layout[0]),
+            layout[1:],
+        )  # a dict of all sorts: only this entry
     return f"{variable} = {detached(variable, layout, suffix)}"
 
 
 def rebound(value: Value, variable: str, layout: Sequence[Part], suffix: str = "") -> str:
     """An LSTM's state is a pair and a GRU's a tensor, so a program that can build either needs an edit for both."""
     node = files.node_at(value.made[0]) if value.made else None
-    if node and isinstance(node, ast.Call) and [part.container for part in layout] in ([], ["tuple"]):
+    if (
+        node
+        and isinstance(node, ast.Call)
+        and [part.container for part in layout] in ([], ["tuple"])
+    ):
         store = syntax.statement(node)
-        is_unpacked = isinstance(store, ast.Return) or any(isinstance(t, ast.Tuple) for t in syntax.targets(store))
+        is_unpacked = isinstance(store, ast.Return) or any(
+            isinstance(t, ast.Tuple) for t in syntax.targets(store)
+        )
         if is_unpacked and _class_is_chosen(syntax.identifier(node)):
             pair = f"tuple(t.detach(){suffix} for t in {variable})"
             return f"{variable} = {variable}.detach(){suffix} if {TORCH}.is_tensor({variable}) else {pair}"

@@ -42,13 +42,19 @@ def find(source: SourceFile, span: Span, *, is_statement: bool) -> ast.expr | as
     for node in source.ending_at(*span[2:]):
         # Before Python 3.12 the places of the parts of an f-string are not reliable.
         is_reliable = not any(isinstance(above, ast.JoinedStr) for above in syntax.ancestors(node))
-        if is_reliable and syntax.extent(node) == span and isinstance(node, ast.stmt) == is_statement:
+        if (
+            is_reliable
+            and syntax.extent(node) == span
+            and isinstance(node, ast.stmt) == is_statement
+        ):
             return node
     raise UnwritableError
 
 
 def of(source: SourceFile, intent: Intent) -> Contents:
-    contents = Contents(intent, find(source, intent.span, is_statement=intent.action in ON_STATEMENTS))
+    contents = Contents(
+        intent, find(source, intent.span, is_statement=intent.action in ON_STATEMENTS)
+    )
     _add_code(contents, intent.action, intent.code, 0)
     return contents
 
@@ -101,7 +107,9 @@ def _add_quote(contents: Contents, quote: Quote, loops: int) -> None:
             replaced.add(changed)
             if isinstance(getattr(changed, "ctx", None), ast.Store) and code.isidentifier():
                 contents.own.append(ast.Name(code, ast.Store()))  # a variable is renamed
-        _add_code(contents, action, code, loops + len(syntax.loops(changed)) - len(syntax.loops(quoted)))
+        _add_code(
+            contents, action, code, loops + len(syntax.loops(changed)) - len(syntax.loops(quoted))
+        )
     pending: list[ast.AST] = [quoted]
     for node in pending:
         if node not in replaced:

@@ -38,7 +38,9 @@ def starts_a_line(node: ast.stmt) -> bool:
 
 def lines_around(node: ast.AST) -> Lines:
     statement = syntax.statement(node)
-    while syntax.is_elif(statement) or not starts_a_line(syntax.block(statement)[0]):  # as in `if x: f()`
+    while syntax.is_elif(statement) or not starts_a_line(
+        syntax.block(statement)[0]
+    ):  # as in `if x: f()`
         statement = syntax.statement(syntax.parent(statement) or statement)
     body = syntax.block(statement)
     first = last = body.index(statement)
@@ -52,7 +54,9 @@ def lines_around(node: ast.AST) -> Lines:
 def _with_comments(node: ast.stmt) -> int:
     """The first line, counting decorators and the comments directly above."""
     source, body = syntax.file_of(node), syntax.block(node)
-    line = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+    line = min(
+        [node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))]
+    )
     floor = syntax.end(body[place - 1])[0] if (place := body.index(node)) else 0
     mark = indent_of(source, node.lineno) + "#"
     while line - 1 > floor and source.line(line - 1).startswith(mark):
@@ -64,5 +68,10 @@ def _with_comments(node: ast.stmt) -> int:
 
 def in_order(statements: list[ast.stmt]) -> list[ast.stmt]:
     """With those inside them, as they stand in the text."""
-    inner = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.stmt))
+    inner = (
+        node
+        for statement in statements
+        for node in ast.walk(statement)
+        if isinstance(node, ast.stmt)
+    )
     return sorted(inner, key=syntax.start)

@@ -17,7 +17,9 @@ def _imports(place: ast.AST) -> dict[str, str]:
     for node in _visible(place):
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):
-                bound.setdefault(f"{'.' * node.level}{node.module}.{alias.name}", alias.asname or alias.name)
+                bound.setdefault(
+                    f"{'.' * node.level}{node.module}.{alias.name}", alias.asname or alias.name
+                )
             else:
                 name = alias.name if alias.asname else alias.name.partition(".")[0]
                 bound.setdefault(name, alias.asname or name)
@@ -28,7 +30,12 @@ def _visible(place: ast.AST) -> list[ast.Import | ast.ImportFrom]:
     """Those in the blocks around a place and before it, nearest block first. Not those in another branch."""
     around = [node for node in (place, *syntax.ancestors(place)) if isinstance(node, ast.stmt)]
     blocks = [node for node in around if not isinstance(syntax.parent(node), ast.ClassDef)]
-    earlier = (other for node in blocks for other in syntax.block(node) if syntax.start(other) < syntax.start(node))
+    earlier = (
+        other
+        for node in blocks
+        for other in syntax.block(node)
+        if syntax.start(other) < syntax.start(node)
+    )
     return [node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom)]
 
 

@@ -23,7 +23,12 @@ def reads_an_unbound_name(edit: Sequence[Contents]) -> bool:
 
 def _bound_by(node: ast.AST) -> str | None:
     match node:
-        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.FunctionDef(name=name) | ast.ClassDef(name):
+        case (
+            ast.Name(id=name, ctx=ast.Store())
+            | ast.arg(arg=name)
+            | ast.FunctionDef(name=name)
+            | ast.ClassDef(name)
+        ):
             return name
         case ast.alias():
             return node.asname or node.name.partition(".")[0]
@@ -44,7 +49,11 @@ def _exists(name: str, part: Contents) -> bool:
         return False  # it is set only further down
     if mentions or hasattr(builtins, name):
         return True
-    outer = [above for above in syntax.ancestors(region) if isinstance(above, syntax.Function | ast.Module)]
+    outer = [
+        above
+        for above in syntax.ancestors(region)
+        if isinstance(above, syntax.Function | ast.Module)
+    ]
     return any(_mentions(name, above) for above in outer)
 
 
@@ -57,5 +66,7 @@ def _mentions(name: str, region: ast.AST) -> list[ast.AST]:
 
 
 def _is_declared(name: str, region: ast.AST) -> bool:
-    declarations = [node for node in syntax.own_nodes(region) if isinstance(node, ast.Global | ast.Nonlocal)]
+    declarations = [
+        node for node in syntax.own_nodes(region) if isinstance(node, ast.Global | ast.Nonlocal)
+    ]
     return any(name in declaration.names for declaration in declarations)

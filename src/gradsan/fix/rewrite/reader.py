@@ -45,10 +45,18 @@ class _Filler(cst.CSTTransformer):
                 return expressions.placed(new.deep_clone(), original_node, self._path[-1])
             case cst.Decorator(decorator=cst.Name(value=name)) if name in self.expressions:
                 return cst.RemoveFromParent()
-            case cst.Call(func=cst.Name(value=name), args=[cst.Arg(value=cst.Call() as call)]) if name in self.calls:
-                return self.calls[name](call).with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
-            case cst.SimpleStatementLine(body=[cst.Expr(value=cst.Name(value=name))]) if name in self.statements:
-                return cst.FlattenSentinel(statements.with_leading(self.statements[name], updated_node.leading_lines))
+            case cst.Call(func=cst.Name(value=name), args=[cst.Arg(value=cst.Call() as call)]) if (
+                name in self.calls
+            ):
+                return self.calls[name](call).with_changes(
+                    lpar=updated_node.lpar, rpar=updated_node.rpar
+                )
+            case cst.SimpleStatementLine(body=[cst.Expr(value=cst.Name(value=name))]) if (
+                name in self.statements
+            ):
+                return cst.FlattenSentinel(
+                    statements.with_leading(self.statements[name], updated_node.leading_lines)
+                )
             case cst.IndentedBlock(indent=None):
                 return updated_node.with_changes(indent=self.indent)
         return updated_node
@@ -80,7 +88,9 @@ class Reader:
                 self.missing.setdefault(part.partition(".")[0], []).append(place)
             return spelled or part
         node, name = self.find(part.span, is_statement=part.is_statement), self._name()
-        marks = self.marks([(self.find(span, is_statement=False), do, code) for span, do, code in part.changes])
+        marks = self.marks(
+            [(self.find(span, is_statement=False), do, code) for span, do, code in part.changes]
+        )
         if isinstance(node, ast.stmt):
             self._filler.statements[name] = [self._quoted_statement(node, marks)]
         else:
@@ -92,13 +102,19 @@ class Reader:
         if lines.statements == [node]:
             self.quoted.add(node)
             return self.parse(lines, marks)[0]
-        return self._parse_at(node, self._marked(*syntax.span(node), marks))  # one of several on a line
+        return self._parse_at(
+            node, self._marked(*syntax.span(node), marks)
+        )  # one of several on a line
 
     def _quoted_expression(self, node: ast.expr, marks: list[Mark]) -> cst.BaseExpression:
         text = self._marked(*syntax.span(node), marks)
         try:
             return _value(self._parse_at(node, f"_ = {text}"))
-        except (cst.ParserSyntaxError, cst.CSTValidationError, UnwritableError):  # it counts on brackets around it
+        except (
+            cst.ParserSyntaxError,
+            cst.CSTValidationError,
+            UnwritableError,
+        ):  # it counts on brackets around it
             return _value(self._parse_at(node, f"_ = ({text})"))
 
     def marks(self, changes: Sequence[tuple[ast.AST, str, str]]) -> list[Mark]:
@@ -108,7 +124,9 @@ class Reader:
             (first, last), name = syntax.span(node), self._name()
             if action in ("replace", "undecorate"):
                 self._filler.expressions[name] = self._expression(code, node) if code else None
-                is_bracketed = self.source.text[first] == "(" and isinstance(node, ast.GeneratorExp | ast.Tuple)
+                is_bracketed = self.source.text[first] == "(" and isinstance(
+                    node, ast.GeneratorExp | ast.Tuple
+                )
                 marks.append((first, last, f"({name})" if is_bracketed else name))
                 continue
             keyword, _, value = code.partition("=")
@@ -132,7 +150,9 @@ class Reader:
         return "".join([*parts, text[first:last]])
 
     def parse(self, lines: Lines, marks: list[Mark]) -> Statements:
-        text = self._marked(self.source.starts[lines.first - 1], self.source.starts[lines.last], marks)
+        text = self._marked(
+            self.source.starts[lines.first - 1], self.source.starts[lines.last], marks
+        )
         return self._parse(text, layout.indent_of(self.source, lines.statements[0].lineno))
 
     def _parse_at(self, node: ast.AST, text: str) -> Statement:

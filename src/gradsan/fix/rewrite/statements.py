@@ -41,14 +41,20 @@ def _changed(own: Statement, change: Change) -> Statements:
             middle = [one for one in block.body if isinstance(one, Statement)]
         else:
             suite = cst.ensure_type(block, cst.SimpleStatementSuite)
-            middle = [cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace)]
+            middle = [
+                cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace)
+            ]
         middle = with_leading(middle, comments)
     elif change.instead is not None:
         middle = list(change.instead) or [cst.SimpleStatementLine([cst.Expr(cst.Name(GONE))])]
         ending = own.trailing_whitespace if isinstance(own, cst.SimpleStatementLine) else None
         if ending and ending.comment and not change.is_moved:
             last = middle[-1]
-            if change.instead and isinstance(last, cst.SimpleStatementLine) and not last.trailing_whitespace.comment:
+            if (
+                change.instead
+                and isinstance(last, cst.SimpleStatementLine)
+                and not last.trailing_whitespace.comment
+            ):
                 middle[-1] = last.with_changes(trailing_whitespace=ending)
             else:
                 comments.append(cst.EmptyLine(comment=ending.comment))
@@ -71,16 +77,27 @@ class Changer(cst.CSTTransformer):
         if not any(changes):
             return new
         lines = _split(new, changes)
-        return cst.IndentedBlock(lines) if isinstance(old, cst.SimpleStatementSuite) else cst.FlattenSentinel(lines)
+        return (
+            cst.IndentedBlock(lines)
+            if isinstance(old, cst.SimpleStatementSuite)
+            else cst.FlattenSentinel(lines)
+        )
 
 
-def _split(line: cst.SimpleStatementLine | cst.SimpleStatementSuite, changes: list[Change | None]) -> Statements:
+def _split(
+    line: cst.SimpleStatementLine | cst.SimpleStatementSuite, changes: list[Change | None]
+) -> Statements:
     """Of `a; b; c`, a statement that changes gets a line of its own."""
-    runs = [list(run) for _, run in groupby(zip(changes, line.body, strict=True), key=lambda pair: id(pair[0]))]
+    runs = [
+        list(run)
+        for _, run in groupby(zip(changes, line.body, strict=True), key=lambda pair: id(pair[0]))
+    ]
     result: Statements = []
     for run in runs:
         change, body = run[0][0], [small for _, small in run]
-        own = cst.SimpleStatementLine([*body[:-1], body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)])
+        own = cst.SimpleStatementLine(
+            [*body[:-1], body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]
+        )
         if run is runs[0] and isinstance(line, cst.SimpleStatementLine):
             own = own.with_changes(leading_lines=line.leading_lines)
         if run is runs[-1]:

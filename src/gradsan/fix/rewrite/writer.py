@@ -30,7 +30,9 @@ class _Writer:
         self.changes: dict[ast.AST, Change] = {}
 
     def edits(self, intents: Sequence[Intent]) -> list[Edit]:
-        targets = [self.reader.find(one.span, is_statement=one.action in ON_STATEMENTS) for one in intents]
+        targets = [
+            self.reader.find(one.span, is_statement=one.action in ON_STATEMENTS) for one in intents
+        ]
         inner: list[tuple[ast.AST, Intent]] = []
         for target, intent in zip(targets, intents, strict=True):
             if intent.action in ON_STATEMENTS:
@@ -42,7 +44,10 @@ class _Writer:
             action, anchor = modules.place_for_import(min(places, key=syntax.start))
             self._note(anchor, action, f"import {module}")
         self._check_and_complete(targets)
-        every = sorted(map(layout.lines_around, [*targets, *self.changes]), key=lambda one: (one.first, -one.last))
+        every = sorted(
+            map(layout.lines_around, [*targets, *self.changes]),
+            key=lambda one: (one.first, -one.last),
+        )
         written: list[tuple[int, int, list[str]]] = []
         for lines in every:
             if not written or lines.first > written[-1][1]:  # else it is inside the last
@@ -54,7 +59,10 @@ class _Writer:
         return [self._edit(*one) for one in written]
 
     def _note(self, target: ast.AST, action: str, code: str) -> None:
-        change, new = self.changes.setdefault(target, Change()), self.reader.statements(code, target)
+        change, new = (
+            self.changes.setdefault(target, Change()),
+            self.reader.statements(code, target),
+        )
         if action == "before":
             change.before += new
         elif action == "after":
@@ -80,17 +88,31 @@ class _Writer:
     def _text(self, lines: Lines, parsed: statements.Statements) -> list[str]:
         tree = cst.Module(parsed)
         pairs = zip(layout.in_order(lines.statements), statements.in_order(tree), strict=True)
-        changed = tree.visit(statements.Changer({new: self.changes[old] for old, new in pairs if old in self.changes}))
+        changed = tree.visit(
+            statements.Changer(
+                {new: self.changes[old] for old, new in pairs if old in self.changes}
+            )
+        )
         indent = layout.indent_of(self.source, lines.statements[0].lineno)
-        body = [cst.If(cst.Name("_"), cst.IndentedBlock(changed.body, indent=indent))] if indent else changed.body
-        module = cst.Module(body, default_indent=layout.indent_unit(self.source), default_newline=self.source.newline)
+        body = (
+            [cst.If(cst.Name("_"), cst.IndentedBlock(changed.body, indent=indent))]
+            if indent
+            else changed.body
+        )
+        module = cst.Module(
+            body,
+            default_indent=layout.indent_unit(self.source),
+            default_newline=self.source.newline,
+        )
         rows = SourceFile("", module.code).lines[bool(indent) :]
         return [row for row in rows if row.strip() != GONE]
 
     def _edit(self, first: int, last: int, rows: list[str]) -> Edit:
         source, text = self.source, "".join(rows)
         if not rows and first > 1 and last < len(source.lines):
-            last += not (source.line(first - 1).strip() or source.line(last + 1).strip())  # one blank line is enough
+            last += not (
+                source.line(first - 1).strip() or source.line(last + 1).strip()
+            )  # one blank line is enough
         if not source.lines[last - 1].endswith(("\n", "\r")):
             text = text.removesuffix(source.newline)
         start, end = source.starts[first - 1], source.starts[last]
@@ -98,10 +120,14 @@ class _Writer:
 
 
 def _common(a: str, b: str) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
 
 
 def _trimmed(edit: Edit, old: str) -> Edit:
     head = _common(old, edit.text)
     tail = _common(old[head:][::-1], edit.text[head:][::-1])
-    return Edit(edit.file, edit.start + head, edit.end - tail, edit.text[head : len(edit.text) - tail])
+    return Edit(
+        edit.file, edit.start + head, edit.end - tail, edit.text[head : len(edit.text) - tail]
+    )

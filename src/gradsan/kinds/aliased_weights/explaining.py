@@ -16,7 +16,10 @@ def finding(state: LiveStateUsed, step: int) -> Finding:
     subject = f"`{names[0]}`" if names else "the state"
     message = f"{subject} no longer holds the weights of step {state.taken_in}: it has followed the live ones"
     result = Finding("aliased-weights", message, names=names, origin=origin, trigger=trigger)
-    result.events = [event("taken", origin, state.taken_in, point=True), event(state.use, trigger, step)]
+    result.events = [
+        event("taken", origin, state.taken_in, point=True),
+        event(state.use, trigger, step),
+    ]
     result.why = "state_dict() copies nothing. Its tensors share memory with the weights, and change with them."
     call = files.node_at(origin)
     copied = None
@@ -30,7 +33,9 @@ def finding(state: LiveStateUsed, step: int) -> Finding:
 
 def of_average(average: SelfAverage) -> Finding:
     origin = innermost(average.stack)
-    result = Finding("aliased-weights", "a running average is the trained model itself", origin=origin)
+    result = Finding(
+        "aliased-weights", "a running average is the trained model itself", origin=origin
+    )
     result.events = [event("averaged", origin, point=True)]
     result.why = "Both sides of this line are the same weights, so nothing is averaged."
     summary = "Make the averaged model with copy.deepcopy(model)."

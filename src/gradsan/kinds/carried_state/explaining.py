@@ -16,7 +16,9 @@ def finding(reuse: NamedReuse) -> Finding:
     result.why = "A tensor keeps the history of how it was computed, and backward() can go through a history only once."
     result.fixes = fixes(reuse, values)
     result.avoid = "retain_graph=True: every step would walk all earlier ones" + (
-        ", through weights that have since changed." if reuse.updated else ", and add their gradients again."
+        ", through weights that have since changed."
+        if reuse.updated
+        else ", and add their gradients again."
     )
     return result
 
@@ -26,28 +28,49 @@ def fixes(reuse: NamedReuse, values: list[Value], also: Edits | None = None) -> 
     backward, name = reuse.earlier.stack, quoted([value.name for value in values], "the value")
 
     def patches(*ways: list[Edits]) -> list[Patch]:
-        return intents.patches(*([edit for edits in way for edit in edits] + (also or []) for way in ways if way))
+        return intents.patches(
+            *([edit for edits in way for edit in edits] + (also or []) for way in ways if way)
+        )
 
     resetting = patches([reset.reset(value, backward) for value in values])
     if deciding.collects_the_loss(reuse.observed):
         is_collection = bool(values and values[0].layout)
-        emptying = patches([reset.clear(value, backward) for value in values]) if is_collection else []
+        emptying = (
+            patches([reset.clear(value, backward) for value in values]) if is_collection else []
+        )
         effect = "Each step then trains on its own terms only. Detaching the terms instead would stop the training."
         if not is_collection:
             effect += " To log a total over several steps, add up .item() in another variable."
         return [
-            Fix("reset", f"Start {name} afresh after each step.", effect, emptying + resetting, changes="later-steps")
+            Fix(
+                "reset",
+                f"Start {name} afresh after each step.",
+                effect,
+                emptying + resetting,
+                changes="later-steps",
+            )
         ]
 
     detaching = patches(*([way] for way in detach.between_steps(values, backward)))
     effect = "Gradients then stop at the start of each step."
     first = Fix(
-        "detach", f"Keep the values of {name} and drop their history.", effect, detaching, changes="later-steps"
+        "detach",
+        f"Keep the values of {name} and drop their history.",
+        effect,
+        detaching,
+        changes="later-steps",
     )
     summary = f"If the steps are unrelated, reset {name} at the start of each."
     # A state that is handed from call to call is meant to last; one on an object may just have been forgotten.
     rival = bool(resetting) and "." in values[0].name
     return [
         first,
-        Fix("reset", summary, "Neither values nor gradients then pass between steps.", resetting, rival, "later-steps"),
+        Fix(
+            "reset",
+            summary,
+            "Neither values nor gradients then pass between steps.",
+            resetting,
+            rival,
+            "later-steps",
+        ),
     ]

@@ -41,27 +41,38 @@ def differs(found: Mismatch) -> Finding:
     origin = next((one.site for one in ops if one.site), innermost(found.region))
     names = naming.assigned_names((origin,), loosely=True) if origin else []
     result = Finding(
-        KIND, f"a checkpointed region is not the same when it runs again: {problem}", "warning", names, origin
+        KIND,
+        f"a checkpointed region is not the same when it runs again: {problem}",
+        "warning",
+        names,
+        origin,
     )
     result.events = [event("region", innermost(found.region)), *ops] if found.region else ops
-    result.why = "backward() takes the gradient of the second run, and the loss came from the first."
+    result.why = (
+        "backward() takes the gradient of the second run, and the loss came from the first."
+    )
     summary = "Make the region depend only on its arguments: draw random choices and update state outside it."
-    result.fixes = [Fix("make-pure", summary, "The gradients are then those of the model without checkpoints.")]
+    result.fixes = [
+        Fix("make-pure", summary, "The gradients are then those of the model without checkpoints.")
+    ]
     result.avoid = 'determinism_check="none": an error would go, and the gradients would be wrong.'
     if found.draws_anew:
         result.why += " The second run drew new random numbers, such as another dropout mask."
-        result.fixes[0].summary = "Use torch.utils.checkpoint, which draws the same random numbers again."
+        result.fixes[
+            0
+        ].summary = "Use torch.utils.checkpoint, which draws the same random numbers again."
         result.avoid = ""
     return result
 
 
 def drops(cut: Cut, call: Call, lost: set[int], places: dict[int, Place] | None) -> Finding:
     layers = parameters.layer_names(lost, places)
-    message = (
-        f"no gradient gets to {parameters.phrase(layers, lost)}: a reentrant checkpoint has no input that requires grad"
-    )
+    message = f"no gradient gets to {parameters.phrase(layers, lost)}: a reentrant checkpoint has no input that requires grad"
     result = Finding(KIND, message, "warning", layers, innermost(cut.stack), innermost(call.stack))
-    result.events = [event("region", result.origin, point=True), event("ran", result.trigger, call.step)]
+    result.events = [
+        event("region", result.origin, point=True),
+        event("ran", result.trigger, call.step),
+    ]
     result.why = "A reentrant checkpoint joins the graph through its inputs, and not through the weights inside it."
     summary, patches = "Pass use_reentrant=False to checkpoint().", calls.non_reentrant([cut.stack])
     if not syntax.calls(files.node_at(result.origin), "checkpoint", "checkpoint_sequential"):

@@ -34,11 +34,15 @@ def users(graph: Graph, wanted: Callable[[Leaf], bool]) -> set[Node]:
     return {node for node in graph.above(leaves, is_passed_on) if not is_passed_on(node)}
 
 
-def feeds_a_layer(graph: Graph, joins: Iterable[Node], wanted: Callable[[Leaf], bool] = is_weight) -> bool:
+def feeds_a_layer(
+    graph: Graph, joins: Iterable[Node], wanted: Callable[[Leaf], bool] = is_weight
+) -> bool:
     """Whether what goes into these nodes is the input of a layer, and not only a part of the loss."""
     joins = list(joins)
     lines = {node.stack for node in joins}
-    same_call = [node for node in graph.below(joins, lambda node: node.stack in lines) if node.stack in lines]
+    same_call = [
+        node for node in graph.below(joins, lambda node: node.stack in lines) if node.stack in lines
+    ]
     return not users(graph, wanted).isdisjoint(graph.above(same_call[: 4 * len(joins)]))
 
 

@@ -12,17 +12,27 @@ from gradsan.model.words import count, listing
 from gradsan.source import naming
 
 
-def layer_names(leaves: Collection[int], places: dict[int, Place] | None, near: Stack = ()) -> list[str]:
+def layer_names(
+    leaves: Collection[int], places: dict[int, Place] | None, near: Stack = ()
+) -> list[str]:
     """A layer stands for its weight and bias. The first is spelled as the code at `near` spells it."""
     holders = [_layer(place.holder) for key, place in (places or {}).items() if key in leaves]
     names = list(dict.fromkeys(map(str, holders)))
-    written = [naming.as_written(holders[0], [near])] if holders and near and not holders[0].inside else []
+    written = (
+        [naming.as_written(holders[0], [near])]
+        if holders and near and not holders[0].inside
+        else []
+    )
     return list(dict.fromkeys(written + names[len(written) :]))
 
 
 def _layer(holder: Holder) -> Holder:
     is_standard = holder.parts and holder.parts[-1].label.split("_")[0] in ("weight", "bias")
-    return Holder(holder.root, holder.parts[:-1]) if is_standard and holder.parts[-1].container == "module" else holder
+    return (
+        Holder(holder.root, holder.parts[:-1])
+        if is_standard and holder.parts[-1].container == "module"
+        else holder
+    )
 
 
 def with_names(scene: Scene, seen: Context) -> Scene:

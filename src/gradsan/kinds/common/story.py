@@ -17,8 +17,19 @@ def reached_from(scene: Scene, call: Call) -> str:
 def call_event(label: str, scene: Scene, earlier: Call | None = None) -> Event:
     call = earlier or scene.call
     package = call.library and call.library.partition(".")[0]
-    remark = "inside a reentrant checkpoint" if call.nested else f"{call.api} is called by {package}" if package else ""
-    return event(label, innermost(call.stack), call.step, "; ".join(filter(None, [remark, reached_from(scene, call)])))
+    remark = (
+        "inside a reentrant checkpoint"
+        if call.nested
+        else f"{call.api} is called by {package}"
+        if package
+        else ""
+    )
+    return event(
+        label,
+        innermost(call.stack),
+        call.step,
+        "; ".join(filter(None, [remark, reached_from(scene, call)])),
+    )
 
 
 def untraced(call: Call, what: str) -> list[str]:

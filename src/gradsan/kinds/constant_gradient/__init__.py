@@ -56,4 +56,9 @@ class ConstantGradient(Detector):
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         for use in self.gradients.constant_in(call, seen):
             finding = explaining.finding(use, seen)
-            yield Provisional(finding, likely=not use.starved, unless=use.is_disproved, awaits_turn=bool(use.starved))
+            yield Provisional(
+                finding,
+                likely=not use.starved,
+                unless=use.is_disproved,
+                awaits_turn=bool(use.starved),
+            )

@@ -51,7 +51,9 @@ class Gradients:
         if call.nested or call.creates:
             return
         history = seen.history
-        gradients = [(cut, cut.call) for cut in call.cuts if cut.call and _is_of_this_step(cut.call, call)]
+        gradients = [
+            (cut, cut.call) for cut in call.cuts if cut.call and _is_of_this_step(cut.call, call)
+        ]
         for cut, producer in sorted(gradients, key=lambda pair: -pair[1].index):
             # A new line may have brought a new term into the loss, and an optimizer shows its aim by its first step.
             key = (producer.stack, call.stack, len(history.last_made), len(history.stepping))
@@ -71,7 +73,9 @@ def _is_of_this_step(producer: Call, call: Call) -> bool:
         return False
     if producer.stack == call.stack or producer.creates or producer.nested:
         return False
-    return producer.step == call.step or (producer.step == call.step - 1 and not producer.accumulates)
+    return producer.step == call.step or (
+        producer.step == call.step - 1 and not producer.accumulates
+    )
 
 
 def _faulty_use(cut: Cut, producer: Call, seen: Context) -> GradientUse | None:
@@ -92,7 +96,9 @@ def _term(scene: Scene, producer: Call, joins: list[Node], depends: frozenset[in
     graph = scene.graph
     if term := losses.as_term(graph, joins):
         return term
-    weights = {node.leaf.identity for node in graph.nodes if node.leaf and losses.is_weight(node.leaf)}
+    weights = {
+        node.leaf.identity for node in graph.nodes if node.leaf and losses.is_weight(node.leaf)
+    }
     is_by_coordinates = producer.inputs and weights.isdisjoint(producer.inputs)
     if is_by_coordinates and weights & depends:
         return losses.as_quantity(graph, joins)

@@ -25,14 +25,18 @@ def finding(use: GradientUse, seen: Context) -> Finding:
         names.append(syntax.text(read))
     subject = quoted(names, "a gradient")
     if use.starved:
-        weights = parameters.phrase(parameters.layer_names(use.starved, seen.places(set(use.starved))), use.starved)
+        weights = parameters.phrase(
+            parameters.layer_names(use.starved, seen.places(set(use.starved))), use.starved
+        )
         message = f"{subject} has no graph, and is the only way from the loss to {weights}"
         why = "Their optimizer steps, and has no gradient to apply."
     else:
         message = f"{subject} is part of the loss, but has no graph and so trains nothing"
         why = "It shows in the loss, and moves no weight."
     origin = innermost(producer.stack)
-    result = Finding("constant-gradient", message, "warning", names, origin, innermost(scene.call.stack))
+    result = Finding(
+        "constant-gradient", message, "warning", names, origin, innermost(scene.call.stack)
+    )
     result.events = [
         event("taken", origin, producer.step, point=True),
         event("added", use.join.site, scene.call.step),
@@ -49,7 +53,9 @@ def finding(use: GradientUse, seen: Context) -> Finding:
 def _create_graph(producer: Call, read: ast.AST | None) -> Fix:
     if producer.accumulates:
         summary = "Take the gradient with torch.autograd.grad(..., create_graph=True) instead of reading .grad."
-        patches = calls.gradient_as_value(producer.stack, read) if isinstance(read, ast.Attribute) else []
+        patches = (
+            calls.gradient_as_value(producer.stack, read) if isinstance(read, ast.Attribute) else []
+        )
     else:
         summary = "Take the gradient with create_graph=True."
         patches = calls.create_graph(producer.stack)

@@ -52,7 +52,9 @@ class Terms:
         history = seen.history
         constants = {one.node: one for one in history.traced(Constant, history.step_began(call))}
         has_constants = any(one.cuts or _has_escapes(history, one) for one in constants.values())
-        if not (call.rewrapped or has_constants or any(cut.reason == "gather" for cut in call.cuts)):
+        if not (
+            call.rewrapped or has_constants or any(cut.reason == "gather" for cut in call.cuts)
+        ):
             return []
         graph = seen.scene(named=False).graph
         terms = [*self._added(graph, call, constants, history), *_behind_leaves(graph, call)]
@@ -65,14 +67,20 @@ class Terms:
         """Each new term that was to train the optimizer's weights, with those weights."""
         if self._waiting:
             self._has_stepped = True
-            owned = {key for key, leaf in seen.leaves().items() if update.optimizer in leaf.optimizers}
+            owned = {
+                key for key, leaf in seen.leaves().items() if update.optimizer in leaf.optimizers
+            }
             yield from self._lost(owned, seen.history)
 
-    def lost_without_optimizer(self, call: Call, seen: Context) -> Iterator[tuple[Term, frozenset[int]]]:
+    def lost_without_optimizer(
+        self, call: Call, seen: Context
+    ) -> Iterator[tuple[Term, frozenset[int]]]:
         if call.accumulates and not call.nested and not seen.history.optimizers:
             yield from self._lost(call.leaves or (), seen.history)
 
-    def _lost(self, trained: Iterable[int], history: History) -> Iterator[tuple[Term, frozenset[int]]]:
+    def _lost(
+        self, trained: Iterable[int], history: History
+    ) -> Iterator[tuple[Term, frozenset[int]]]:
         for term in self._waiting:
             lost = term.cut.leaves.intersection(trained)
             if not lost or term.cut.stack in self._reported:
@@ -84,7 +92,9 @@ class Terms:
             history.explained |= lost
             yield term, lost
 
-    def _added(self, graph: Graph, call: Call, constants: dict[float, Constant], history: History) -> Iterator[Term]:
+    def _added(
+        self, graph: Graph, call: Call, constants: dict[float, Constant], history: History
+    ) -> Iterator[Term]:
         top = losses.top(graph)
         linear = {node for node in top if losses.is_linear(node)}
         live = {node.sequence for node in top}
@@ -101,14 +111,24 @@ class Terms:
                 for cut in _at_fault(own, call):
                     yield Term(cut, call, node.stack)
             elif not constant.cuts:
-                escapes = [cut for cut in history.traced(Cut, since) if cut.escaped and cut.sequence <= node.sequence]
-                able = {cut.stack: cut for cut in escapes if cut not in used_otherwise and live.isdisjoint(cut.terms)}
+                escapes = [
+                    cut
+                    for cut in history.traced(Cut, since)
+                    if cut.escaped and cut.sequence <= node.sequence
+                ]
+                able = {
+                    cut.stack: cut
+                    for cut in escapes
+                    if cut not in used_otherwise and live.isdisjoint(cut.terms)
+                }
                 if source := self._source_of(constant, able):
                     yield Term(source, call, node.stack, is_observed=False)
 
     def _source_of(self, constant: Constant, escapes: dict[Stack, Cut]) -> Cut | None:
         """A Python number bears no mark, but one that comes from a cut moves with it from step to step."""
-        if not escapes or (constant.stack not in self._numbers and len(self._numbers) > _MOST_LINES):
+        if not escapes or (
+            constant.stack not in self._numbers and len(self._numbers) > _MOST_LINES
+        ):
             return None
         steps = self._numbers.setdefault(constant.stack, [])
         steps[:] = [*steps[-ENOUGH_STEPS:], Number(constant.value, escapes)]
@@ -141,11 +161,17 @@ def _at_fault(cuts: list[Cut], call: Call) -> Iterator[Cut]:
 
 
 def _had_its_own_call(term: Term, history: History) -> bool:
-    return any(call.top_sequence in term.cut.terms and call.step >= term.call.step - 1 for call in history.calls)
+    return any(
+        call.top_sequence in term.cut.terms and call.step >= term.call.step - 1
+        for call in history.calls
+    )
 
 
 def _has_escapes(history: History, constant: Constant) -> bool:
-    return any(cut.escaped and cut.sequence <= constant.sequence for cut in history.traced(Cut, constant.before))
+    return any(
+        cut.escaped and cut.sequence <= constant.sequence
+        for cut in history.traced(Cut, constant.before)
+    )
 
 
 def _moves_with(values: list[float], totals: list[float]) -> bool:
@@ -153,16 +179,25 @@ def _moves_with(values: list[float], totals: list[float]) -> bool:
     if len(set(totals)) < len(totals) or not all(totals):
         return False
     pairs = list(zip(values, totals, strict=True))
-    if all(abs(value - total * values[0] / totals[0]) <= 1e-6 * abs(value) for value, total in pairs):
+    if all(
+        abs(value - total * values[0] / totals[0]) <= 1e-6 * abs(value) for value, total in pairs
+    ):
         return True
     slope = (values[1] - values[0]) / (totals[1] - totals[0])
-    return all(abs(value - values[0] - slope * (total - totals[0])) <= 1e-11 * abs(value) for value, total in pairs)
+    return all(
+        abs(value - values[0] - slope * (total - totals[0])) <= 1e-11 * abs(value)
+        for value, total in pairs
+    )
 
 
 def _behind_leaves(graph: Graph, call: Call) -> Iterator[Term]:
     """The terms that lead to nothing but leaves which were made from cut values, and which no optimizer holds."""
     leaves = {node: node.leaf for node in graph.nodes if node.leaf}
-    fresh = [node for node, leaf in leaves.items() if leaf.identity in call.rewrapped and not leaf.optimizers]
+    fresh = [
+        node
+        for node, leaf in leaves.items()
+        if leaf.identity in call.rewrapped and not leaf.optimizers
+    ]
     others = set(graph.above(node for node in leaves if node not in fresh))
     top = set(losses.top(graph))
     for node in fresh:
@@ -176,4 +211,8 @@ def _behind_leaves(graph: Graph, call: Call) -> Iterator[Term]:
 
 
 def _adds_a_term(graph: Graph, node: Node, top: set[Node]) -> bool:
-    return node in top and node.op in SUMS and all(one.shape in ((), (1,)) for one in graph.inputs_of(node))
+    return (
+        node in top
+        and node.op in SUMS
+        and all(one.shape in ((), (1,)) for one in graph.inputs_of(node))
+    )

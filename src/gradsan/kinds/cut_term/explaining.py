@@ -14,18 +14,24 @@ from gradsan.source.excerpts import event
 
 def picture(term: Term, seen: Context) -> Picture:
     scene = seen.scene(named=False)
-    return gaps.at_cut(scene, term.cut, cuts.spelled(term.cut), "sends nothing back past the cut", fails=False)
+    return gaps.at_cut(
+        scene, term.cut, cuts.spelled(term.cut), "sends nothing back past the cut", fails=False
+    )
 
 
 def finding(term: Term, lost: frozenset[int], picture: Picture, seen: Context) -> Finding:
     cut, call = term.cut, term.call
     names = cuts.names(cut) or naming.assigned_names(term.added or (), loosely=True)
     relation, part = ("in", "this loss") if term.added is None else ("added to", "this term")
-    message = f"{quoted(names, 'a term')} is {relation} the loss and trains nothing: {cuts.sentence(cut)}"
+    message = (
+        f"{quoted(names, 'a term')} is {relation} the loss and trains nothing: {cuts.sentence(cut)}"
+    )
     if cut.reason == "gather":
         part = "this side of the loss"
         message = f"{quoted(names, 'a tensor')} goes into the loss without its graph: {cuts.sentence(cut)}"
-    result = Finding("cut-term", message, names=names, origin=innermost(cut.stack), trigger=innermost(call.stack))
+    result = Finding(
+        "cut-term", message, names=names, origin=innermost(cut.stack), trigger=innermost(call.stack)
+    )
     result.evidence = "observed" if term.is_observed else "inferred"
     result.picture = picture
     result.events = cuts.events(cut)
@@ -35,8 +41,14 @@ def finding(term: Term, lost: frozenset[int], picture: Picture, seen: Context) -
     layers = parameters.layer_names(lost, seen.places(set(lost)))
     result.why = f"It counts in the printed loss, but {part} sends no gradient to {parameters.phrase(layers, lost)}."
     effect = "It then trains those weights, so results will change."
-    result.fixes = [Fix("reconnect", cuts.remedy(cut), effect, cuts.reconnections(cut), changes="gradients")]
-    result.avoid = "requires_grad=True on the cut value: that makes a new leaf, and gradient stops there."
+    result.fixes = [
+        Fix("reconnect", cuts.remedy(cut), effect, cuts.reconnections(cut), changes="gradients")
+    ]
+    result.avoid = (
+        "requires_grad=True on the cut value: that makes a new leaf, and gradient stops there."
+    )
     if term.added is not None and cut.reason != "gather":
-        result.notes.append("If it is only there to be logged, add it to the logged number and not to the loss.")
+        result.notes.append(
+            "If it is only there to be logged, add it to the logged number and not to the loss."
+        )
     return result

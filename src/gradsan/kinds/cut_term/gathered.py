@@ -24,6 +24,8 @@ def _has_live_side(graph: Graph, local: list[Node], takers: list[Node]) -> bool:
     derived = set(graph.above(local, lambda node: node.shape != ()))
     for node in derived:
         meets_another = node not in local and not derived.issuperset(graph.inputs_of(node))
-        if node in takers or (meets_another and any(one.shape != () for one in graph.inputs_of(node))):
+        if node in takers or (
+            meets_another and any(one.shape != () for one in graph.inputs_of(node))
+        ):
             return True
     return False

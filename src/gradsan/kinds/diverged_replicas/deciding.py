@@ -37,7 +37,15 @@ class Copies:
     def moved_together(self) -> bool:
         """Twice, so that checksums which are equal by chance do not count."""
         rank = min(self.checksums)
-        return len({self.checksums[rank][updates] for updates in takewhile(self.agree_at, self.moments)}) > 2
+        return (
+            len(
+                {
+                    self.checksums[rank][updates]
+                    for updates in takewhile(self.agree_at, self.moments)
+                }
+            )
+            > 2
+        )
 
     @property
     def split(self) -> tuple[int, int] | None:
@@ -77,7 +85,9 @@ def _copies(logs: list[RankLog]) -> list[Copies]:
     for log in sorted(logs, key=lambda log: log.rank):
         for position, weight in enumerate(log.weights):
             copies = found.setdefault((weight.key, *weight.group), Copies(weight, {}))
-            copies.checksums[log.rank] = {sample.updates: sample.checksums[position] for sample in log.samples}
+            copies.checksums[log.rank] = {
+                sample.updates: sample.checksums[position] for sample in log.samples
+            }
     return [copies for copies in found.values() if len(copies.checksums) > 1 and copies.moments]
 
 
@@ -88,5 +98,9 @@ def _meant_to_agree(every: list[Copies]) -> Iterator[Copies]:
     averages_by_hand = any(copies.moved_together and not copies.weight.group for copies in equal)
     for copies in equal:
         is_equal_by_chance = has_shards and copies.weight.began_constant
-        if copies.weight.group or copies.moved_together or (averages_by_hand and not is_equal_by_chance):
+        if (
+            copies.weight.group
+            or copies.moved_together
+            or (averages_by_hand and not is_equal_by_chance)
+        ):
             yield copies

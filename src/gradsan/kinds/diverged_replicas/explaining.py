@@ -17,7 +17,9 @@ def describe(checksums: Checksums, names: dict[int, str], seen: Context) -> None
     for leaf, weight in pairs:
         weight.name = weight.name or names[leaf]
     updates = reversed(seen.history.updates)
-    log.stepped = next((update.site for update in updates if update.optimizer == log.optimizer), None)
+    log.stepped = next(
+        (update.site for update in updates if update.optimizer == log.optimizer), None
+    )
     log.stepped_source = event("stepped", log.stepped).source
 
 
@@ -33,10 +35,20 @@ def finding(found: Divergence) -> Finding:
         when = f"one of updates {found.last_equal + 1} to {found.first_different}"
     message = f"rank {first} and {ranks} have had different values of {subject} since {when}"
     site = found.log.stepped
-    result = Finding("diverged-replicas", message, names=names[:5], origin=site, trigger=site, ranks=[first, *others])
+    result = Finding(
+        "diverged-replicas",
+        message,
+        names=names[:5],
+        origin=site,
+        trigger=site,
+        ranks=[first, *others],
+    )
     result.events = [Event("stepped", site, source=found.log.stepped_source)]
     result.evidence = "inferred"
-    result.figures = {"last_equal_update": found.last_equal, "first_different_update": found.first_different}
+    result.figures = {
+        "last_equal_update": found.last_equal,
+        "first_different_update": found.first_different,
+    }
     result.why = "They began equal. The ranks must then have followed different gradients, or changed them differently."
     summary = (
         "Look for code that only some ranks run between backward() and the next forward pass, for a step after"

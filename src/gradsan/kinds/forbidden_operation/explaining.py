@@ -96,7 +96,9 @@ def finding(failure: Refused, *, needs_new_tensor: bool) -> Finding:
     name, failed = quoted(names, "a tensor"), innermost(failure.stack)
     problem, why, kind, summary, effect = _WORDS[failure.refusal]
     message = f"{name} {problem.format(shape=dimensions(suspect.shape))}"
-    result = Finding("forbidden-operation", message, "error", names, innermost(made) or failed, failed, why=why)
+    result = Finding(
+        "forbidden-operation", message, "error", names, innermost(made) or failed, failed, why=why
+    )
     remark = f"by {suspect.op}" if suspect.op and failure.refusal != "leaf" else ""
     if made:
         result.events.append(event("made", innermost(made), remark=remark, point=True))
@@ -105,24 +107,42 @@ def finding(failure: Refused, *, needs_new_tensor: bool) -> Finding:
         kind, effect = "out-of-place", "Gradient then flows through the new tensor to the leaf."
         summary = "Make a new tensor instead. If {name} only collects results, make it without requires_grad."
     if failure.refusal == "leaf":
-        result.avoid = "`w = w - ...` for a weight: the result is no leaf, and its .grad stays None."
+        result.avoid = (
+            "`w = w - ...` for a weight: the result is no leaf, and its .grad stays None."
+        )
     edits = _edits(failure, suspect, kind, code)
-    result.fixes = [Fix(kind, summary.replace("{name}", name), effect, intents.patches(edits), changes="nothing")]
+    result.fixes = [
+        Fix(
+            kind, summary.replace("{name}", name), effect, intents.patches(edits), changes="nothing"
+        )
+    ]
     if not made:
         result.evidence = "inferred"
-        result.notes.append("Where it was made was not seen. `gradsan run --trace` traces every step.")
+        result.notes.append(
+            "Where it was made was not seen. `gradsan run --trace` traces every step."
+        )
     return result
 
 
 def _choose(failure: Refused, code: ast.AST | None) -> tuple[Suspect, list[str]]:
     """The tensor at fault, and how the failing line spells it."""
     written = effects.written_by(code) if code and failure.refusal in ("leaf", "view") else None
-    region = effects.base(written) if written else syntax.header(code) if isinstance(code, ast.stmt) else code
+    region = (
+        effects.base(written)
+        if written
+        else syntax.header(code)
+        if isinstance(code, ast.stmt)
+        else code
+    )
     reads = sorted(syntax.variables(region, ast.expr_context) if region else [], key=syntax.start)
     operands = [suspect for suspect in failure.suspects if suspect.is_operand]
     for read in reads:
         for suspect in operands or failure.suspects:
-            inside = any(holder.inside for holder in suspect.holders if holder.identifier == syntax.identifier(read))
+            inside = any(
+                holder.inside
+                for holder in suspect.holders
+                if holder.identifier == syntax.identifier(read)
+            )
             if any(holder.identifier == syntax.identifier(read) for holder in suspect.holders):
                 return suspect, [] if inside and operands else [naming.spelling(read)]
     return next(iter(deciding.candidates(failure)), Suspect([])), []
@@ -138,13 +158,22 @@ def _edits(failure: Refused, suspect: Suspect, fix: str, code: ast.AST | None) -
         return intents.wrap(contexts.NO_GRAD, [statement])
     if fix == "make-leaf":
         return [leaves.flag_last(files.node_at(innermost(suspect.made)))]
-    method = code.func if isinstance(code, ast.Call) and isinstance(code.func, ast.Attribute) else None
-    if method and (failure.refusal, method.attr) in (("numpy", "numpy"), ("non-scalar", "backward")):
+    method = (
+        code.func if isinstance(code, ast.Call) and isinstance(code.func, ast.Attribute) else None
+    )
+    if method and (failure.refusal, method.attr) in (
+        ("numpy", "numpy"),
+        ("non-scalar", "backward"),
+    ):
         added = "detach" if failure.refusal == "numpy" else "mean"
         return [intents.replace(method, f"{quote(method.value)}.{added}().{method.attr}")]
-    attributes = [holder.identifier for holder in suspect.holders if holder.depth and not holder.inside]
+    attributes = [
+        holder.identifier for holder in suspect.holders if holder.depth and not holder.inside
+    ]
     if failure.refusal == "deepcopy" and attributes:
-        stored = [store.value for store in naming.stores(attributes[0]) if isinstance(store, ast.Assign)]
+        stored = [
+            store.value for store in naming.stores(attributes[0]) if isinstance(store, ast.Assign)
+        ]
         tensors = [value for value in stored if not isinstance(value, ast.Constant)]
         return [intents.replace(value, f"{quote(value)}.detach()") for value in tensors]
     return [None]

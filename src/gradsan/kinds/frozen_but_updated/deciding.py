@@ -33,7 +33,11 @@ class FrozenSteps:
         calls = [call for call in history.calls if call.index >= updates[-2].before]
         filled = {leaf for call in calls for leaf in history.leaves_of(call)}
         asked = step.moved.keys() - self._reported
-        asked = {leaf for leaf in asked - filled if history.ledger.last("replaced", [leaf]) <= updates[-2].before}
+        asked = {
+            leaf
+            for leaf in asked - filled
+            if history.ledger.last("replaced", [leaf]) <= updates[-2].before
+        }
         self._waiting.extend((leaf, step.moved[leaf]) for leaf in asked)
         moved = set()
         while self._waiting and self._waiting[0][1].value is not None:

@@ -16,13 +16,19 @@ from gradsan.source.excerpts import event
 
 def finding(drift: Drift, seen: Context) -> Finding:
     history, step = seen.history, drift.update.site
-    freezings = [one for one in history.traced(RequiresGrad) if one.identity in drift.leaves and not one.enabled]
+    freezings = [
+        one
+        for one in history.traced(RequiresGrad)
+        if one.identity in drift.leaves and not one.enabled
+    ]
     clearings = [one for one in history.traced(ZeroGrad) if one.leaves & drift.leaves]
     frozen = innermost(freezings[-1].stack) if freezings else None
     cleared = innermost(clearings[-1].stack) if clearings else None
     names = parameters.layer_names(drift.leaves, seen.places(set(drift.leaves)))
     message = f"step() goes on changing {parameters.phrase(names, drift.leaves)}, which you froze"
-    result = Finding("frozen-but-updated", message, names=names, origin=frozen or step, trigger=step)
+    result = Finding(
+        "frozen-but-updated", message, names=names, origin=frozen or step, trigger=step
+    )
     if frozen:
         result.events.append(event("frozen", frozen))
     if cleared:
@@ -31,18 +37,34 @@ def finding(drift: Drift, seen: Context) -> Finding:
     result.why = "An optimizer skips only a weight whose .grad is None. Momentum and weight decay move all others."
     patches = intents.patches(_clear_to_none(cleared), _drop_when_freezing(frozen))
     summary = "Set .grad to None for the weights that you freeze."
-    result.fixes = [Fix("zero-grad", summary, "The optimizer then leaves them alone.", patches, changes="later-steps")]
+    result.fixes = [
+        Fix(
+            "zero-grad",
+            summary,
+            "The optimizer then leaves them alone.",
+            patches,
+            changes="later-steps",
+        )
+    ]
     return result
 
 
 def _clear_to_none(cleared: Site | None) -> Edits:
     call = files.node_at(cleared)
-    return [intents.set_keyword(call, "set_to_none", "True") if syntax.keyword(call, "set_to_none") else None]
+    return [
+        intents.set_keyword(call, "set_to_none", "True")
+        if syntax.keyword(call, "set_to_none")
+        else None
+    ]
 
 
 def _drop_when_freezing(frozen: Site | None) -> Edits:
     node = files.node_at(frozen)
     match node and syntax.statement(node):
-        case ast.Assign(targets=[ast.Attribute(value=ast.Name(id=weight))], value=ast.Constant()) as statement:
+        case (
+            ast.Assign(
+                targets=[ast.Attribute(value=ast.Name(id=weight))], value=ast.Constant()
+            ) as statement
+        ):
             return [intents.insert_after(statement, f"{weight}.grad = None")]
     return [None]

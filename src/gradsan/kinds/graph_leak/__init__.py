@@ -82,6 +82,8 @@ class GraphLeak(Detector):
 def _verdicts(leaks: list[deciding.Leak], seen: Context) -> Iterable[Verdict]:
     for leak in leaks:
         if not leak.piles[0].unused:  # a graph that grows by a step also runs its old nodes again
-            yield from (Retraction(other) for other in seen.findings() if other.kind == "stale-graph")
+            yield from (
+                Retraction(other) for other in seen.findings() if other.kind == "stale-graph"
+            )
         finding = explaining.finding(leak, seen.history)
         yield Provisional(finding, leak.likely, leak.unless) if leak.unless else finding

@@ -53,14 +53,23 @@ class AwaitedLines:
         self._looks: Counter[tuple[Stack, int]] = Counter()
 
     def learn_from(self, call: Call, seen: Context) -> None:
-        key = (call.stack, len(seen.history.last_made))  # a new line may have brought a new term into the loss
+        key = (
+            call.stack,
+            len(seen.history.last_made),
+        )  # a new line may have brought a new term into the loss
         if call.nested or self._looks[key] >= _FEW or seen.live_steps(CYCLE_STEPS) <= CYCLE_STEPS:
             return
         self._looks[key] += 1
         graph = seen.scene(named=False).graph
-        old = [node for node in graph.nodes if not node.leaf and node.step and node.step < call.step - _FEW]
+        old = [
+            node
+            for node in graph.nodes
+            if not node.leaf and node.step and node.step < call.step - _FEW
+        ]
         self.lines.update(node.stack for node in old)
-        self.lines.difference_update(node.stack for node in old if node.ran_in)  # they run again, and did not wait
+        self.lines.difference_update(
+            node.stack for node in old if node.ran_in
+        )  # they run again, and did not wait
 
     def explain(self, held: HeldGraphs) -> bool:
         """Whether the pile is only what the last one or two such calls have used."""
@@ -100,7 +109,9 @@ class UnusedGraphs:
             self.note_uses()
             return []
         is_whole_run = seen.ending == "finished" or bool(seen.history.begun)
-        return self.settle(seen, final=is_whole_run or all(one.in_eval_mode for one in self._followed.values()))
+        return self.settle(
+            seen, final=is_whole_run or all(one.in_eval_mode for one in self._followed.values())
+        )
 
     def search(self, nodes: int, seen: Context) -> list[Leak]:
         """Looks at the variables in the middle of a long forward pass."""
@@ -178,7 +189,9 @@ class UnusedGraphs:
         if (line, True) in self._reported or (line, likely) in self._reported:
             return []
         self._reported.add((line, likely))
-        kept_by: Literal["variable", "unknown"] = "variable" if followed.piles[0].holders else "unknown"
+        kept_by: Literal["variable", "unknown"] = (
+            "variable" if followed.piles[0].holders else "unknown"
+        )
         return [Leak(followed.piles, kept_by, unless=lambda _: self._is_used(line), likely=likely)]
 
 
@@ -193,7 +206,9 @@ class Plateau:
         if call.index < self._next_count:
             return
         steps = seen.live_steps()
-        self._next_count = call.index + steps // _COUNTED_PER_CALL  # counting takes as long as the leak is
+        self._next_count = (
+            call.index + steps // _COUNTED_PER_CALL
+        )  # counting takes as long as the leak is
         if steps != self._steps or steps < ROUNDS:
             self._steps, self._since = steps, call.index
         self.longest = max(self.longest, range(self._since, call.index), key=len)
@@ -235,7 +250,11 @@ class SpentGraphs:
         if self._reported or last_step < STEPS_AT_EXIT or seen.live_steps() < enough:
             return []
         piles = _piles(seen, enough)
-        steady = [(keeper, rounds) for keeper, rounds in piles if _grew_steadily(keeper.graphs(rounds), last_step)]
+        steady = [
+            (keeper, rounds)
+            for keeper, rounds in piles
+            if _grew_steadily(keeper.graphs(rounds), last_step)
+        ]
         return self._examine(steady, seen)
 
     def _examine(self, piles: list[tuple[Keeper, int]], seen: Context) -> list[Leak]:
@@ -253,7 +272,9 @@ class SpentGraphs:
                 spent.append(held)
                 self._reported.add(keeper.name)
         calls = seen.history.calls
-        last = next((call for call in reversed(calls) if call.accumulates and not call.nested), calls[-1])
+        last = next(
+            (call for call in reversed(calls) if call.accumulates and not call.nested), calls[-1]
+        )
         for held in spent:
             if last.creates and any(map(_is_a_gradient, held.holders)):
                 return [*leaks, Leak([held], "gradient", last)]
@@ -325,7 +346,9 @@ def _piles(seen: Context, enough: int) -> list[tuple[Keeper, int]]:
 
 def _causes(spent: list[HeldGraphs]) -> list[list[HeldGraphs]]:
     """The piles that one change would end are grouped. What is only computed from a pile is left out."""
-    chains = [held for held in spent if not held.is_collection and len(held.links) > held.rounds // 3]
+    chains = [
+        held for held in spent if not held.is_collection and len(held.links) > held.rounds // 3
+    ]
     totals: list[list[HeldGraphs]] = []
     for held in chains:
         if held.is_in_loss:
@@ -392,4 +415,6 @@ def _largeness(keeper: Keeper, held: HeldGraphs) -> float:
     scale = 1.0
     if held.is_collection and keeper.holders:  # only its ends were searched
         scale = max(keeper.size / len(keeper.holders), 1)
-    return scale * max(held.all_bytes_per_round * held.rounds / LARGE_BYTES, len(held.graph.nodes) / LARGE_NODES)
+    return scale * max(
+        held.all_bytes_per_round * held.rounds / LARGE_BYTES, len(held.graph.nodes) / LARGE_NODES
+    )

@@ -37,11 +37,15 @@ def _doubt(pile: HeldGraphs) -> tuple[bool, bool, int]:
     """Lowest for the variable that is read to compute its own next value."""
     holder, links = pile.holders[0], pile.links
     users = [user.stack for link in links[1:2] for user in pile.graph.consumers_of(link)]
-    feeds_itself = holder.identifier in naming.read_at(users) - naming.set_earlier_in_loop(users[-1] if users else ())
+    feeds_itself = holder.identifier in naming.read_at(users) - naming.set_earlier_in_loop(
+        users[-1] if users else ()
+    )
     return not feeds_itself, not holder.depth, -len(links)
 
 
-def _finding(pile: HeldGraphs, message: str, names: list[str], origin: Site | None, fix: Fix) -> Finding:
+def _finding(
+    pile: HeldGraphs, message: str, names: list[str], origin: Site | None, fix: Fix
+) -> Finding:
     result = Finding("graph-leak", message, "warning", names, origin, fixes=[fix])
     made = pile.newest.site
     if made is not None and str(made) != str(origin):
@@ -62,7 +66,9 @@ def _finding(pile: HeldGraphs, message: str, names: list[str], origin: Site | No
             f"detach() will not stop the growth: {size(pile.own_bytes_per_round)} a {unit} is in the stored tensors"
             " themselves. Store less, such as a mean, or empty the collection now and then."
         )
-    result.picture = piles.pile(pile.graph, rounds, unit, names[0] if names else "its holder", origin)
+    result.picture = piles.pile(
+        pile.graph, rounds, unit, names[0] if names else "its holder", origin
+    )
     result.growth, result.growth_unit = _growth(rounds), unit
     return result
 
@@ -79,7 +85,9 @@ def _in_variable(pile: HeldGraphs, history: History, last_call: Call | None) -> 
     links = [] if pile.is_collection else pile.links
     users = [user for link in links[1:2] for user in pile.graph.consumers_of(link)]
     used = max(users, key=lambda node: node.sequence).stack if users else ()
-    variable = Holder(holder.root, holder.parts[: holder.depth] + as_containers(layout), holder.frame)
+    variable = Holder(
+        holder.root, holder.parts[: holder.depth] + as_containers(layout), holder.frame
+    )
     value = Value("", holder.identifier, newest.stack, used, [variable])
     origin, edits = _store(pile, value, history.stores.get(whole.variable) if whole else None)
     value.name = naming.as_written(holder, [(origin,)] if origin else [])
@@ -90,19 +98,35 @@ def _in_variable(pile: HeldGraphs, history: History, last_call: Call | None) -> 
         dropped = calls.drop_retain(calls.call_at(last_call.stack))
         ways = detach.between_steps([value], last_call.stack)
         patches = intents.patches(*([[*way, dropped] for way in ways] if dropped else []), *ways)
-        summary = f"Detach `{value.name}` between steps" + (", and remove retain_graph=True." if dropped else ".")
-        fix = Fix("detach", summary, "Gradients then stop at the start of each step.", patches, changes="later-steps")
+        summary = f"Detach `{value.name}` between steps" + (
+            ", and remove retain_graph=True." if dropped else "."
+        )
+        fix = Fix(
+            "detach",
+            summary,
+            "Gradients then stop at the start of each step.",
+            patches,
+            changes="later-steps",
+        )
     else:
         fix = updating or _storing_detached(pile, value, origin, edits)
     result = _finding(
-        pile, f"`{value.name}` keeps the graph of every {'round' if pile.unused else 'step'}", names, origin, fix
+        pile,
+        f"`{value.name}` keeps the graph of every {'round' if pile.unused else 'step'}",
+        names,
+        origin,
+        fix,
     )
     if whole and whole.variable not in history.stores:
         result.evidence = "inferred"
     if updating:
-        result.avoid = "detach() on the tensor that is written to: the next write gives it a graph again."
+        result.avoid = (
+            "detach() on the tensor that is written to: the next write gives it a graph again."
+        )
     elif pile.unused:
-        result.fixes.append(Fix("release", "Compute them under torch.no_grad().", "No graph is then built at all."))
+        result.fixes.append(
+            Fix("release", "Compute them under torch.no_grad().", "No graph is then built at all.")
+        )
         result.avoid = "model.eval() alone: it changes dropout and batch norm, and does not switch autograd off."
     else:
         result.avoid = "clone(), cpu() or empty_cache(): a copy has the same graph."
@@ -110,7 +134,11 @@ def _in_variable(pile: HeldGraphs, history: History, last_call: Call | None) -> 
 
 
 def _is_in_a_loss(pile: HeldGraphs) -> bool:
-    return any(node.ran_in for node in pile.graph.nodes if node.stack == pile.newest.stack and not node.leaf)
+    return any(
+        node.ran_in
+        for node in pile.graph.nodes
+        if node.stack == pile.newest.stack and not node.leaf
+    )
 
 
 def _updating_without_grad(pile: HeldGraphs, value: Value) -> Fix | None:
@@ -139,7 +167,9 @@ def _store(pile: HeldGraphs, value: Value, seen: Site | None) -> tuple[Site | No
     stores = detach.stores_of(value)
     if seen is None:
         making = {syntax.statement(node) for node in syntax.nodes_at(value.made)}
-        origin = next((syntax.site_of(store) for store in stores if store in making), pile.newest.site)
+        origin = next(
+            (syntax.site_of(store) for store in stores if store in making), pile.newest.site
+        )
         return origin, [edit for store in stores for edit in detach.in_store(store, value)]
     if (store := fills.store_at(seen)) is None:
         return seen, []
@@ -147,17 +177,25 @@ def _store(pile: HeldGraphs, value: Value, seen: Site | None) -> tuple[Site | No
     layouts = [as_containers(holder.parts[len(whole.parts) :]) for holder, whole in wholes if whole]
     edits = fills.detach_items(store, layouts)
     if store in stores and (isinstance(syntax.stored_value(store), ast.Call) and layouts[0]):
-        edits = detach.in_store(store, value)  # it knows how to reach into a record that is built on the spot
+        edits = detach.in_store(
+            store, value
+        )  # it knows how to reach into a record that is built on the spot
     return syntax.site_of(store), edits
 
 
 def _in_gradients(pile: HeldGraphs, history: History, call: Call) -> Finding:
-    zeroings = [write.stack[0] for write in history.traced(Write) if write.op == "zero_" and write.stack]
+    zeroings = [
+        write.stack[0] for write in history.traced(Write) if write.op == "zero_" and write.stack
+    ]
     clearing = release.gradient_clearing(zeroings)
     names = [*(syntax.text(gradient) for _, gradient in clearing), ".grad"]
     effect = "Each step then starts from no gradient, and a derivative of .grad no longer includes earlier steps."
     fix = Fix(
-        "release", "Set .grad to None after each step.", effect, release.gradients(clearing), changes="later-steps"
+        "release",
+        "Set .grad to None after each step.",
+        effect,
+        release.gradients(clearing),
+        changes="later-steps",
     )
     message = f"`{names[0]}` keeps the graph of every backward(create_graph=True)"
     result = _finding(pile, message, list(dict.fromkeys(names)), innermost(call.stack), fix)
@@ -173,10 +211,16 @@ def _in_context(pile: HeldGraphs) -> Finding:
     names = [f"{release.context_name(forward)}.{name}" for name in attributes]
     patches = release.save_for_backward(forward, attributes) if forward else []
     fix = Fix(
-        "release", "Save outputs with ctx.save_for_backward().", "No gradient changes.", patches, changes="nothing"
+        "release",
+        "Save outputs with ctx.save_for_backward().",
+        "No gradient changes.",
+        patches,
+        changes="nothing",
     )
     message = f"`{names[0]}` is an output of its own Function, a cycle that keeps each graph past its step"
-    result = _finding(pile, message, names, syntax.site_of(store) if store else pile.newest.site, fix)
+    result = _finding(
+        pile, message, names, syntax.site_of(store) if store else pile.newest.site, fix
+    )
     result.evidence = "inferred" if store else None
     return result
 
@@ -187,7 +231,17 @@ def _unheld(pile: HeldGraphs) -> Finding:
         summary = "Keep the hook from referring to its own tensor, or remove it with the handle that it returned."
         fix = Fix("release", summary, "No gradient changes.")
     else:
-        fix = Fix("detach", "Detach it wherever it is handed on to be stored.", "No gradient changes.")
-    result = _finding(pile, f"{quoted(names)} of every step stays alive, with its graph", names, pile.newest.site, fix)
-    result.notes.append("No variable of yours was found to lead to it: a library, a hook or a cycle may hold it.")
+        fix = Fix(
+            "detach", "Detach it wherever it is handed on to be stored.", "No gradient changes."
+        )
+    result = _finding(
+        pile,
+        f"{quoted(names)} of every step stays alive, with its graph",
+        names,
+        pile.newest.site,
+        fix,
+    )
+    result.notes.append(
+        "No variable of yours was found to lead to it: a library, a hook or a cycle may hold it."
+    )
     return result

@@ -34,7 +34,11 @@ def _kept_nodes(pile: HeldGraphs) -> list[Node]:
     kept = pile.graph.root_nodes
     if len(kept) < MANY_TENSORS:
         newest = pile.newest
-        kept = [node for node in pile.inner_nodes if (node.stack, node.name) == (newest.stack, newest.name)]
+        kept = [
+            node
+            for node in pile.inner_nodes
+            if (node.stack, node.name) == (newest.stack, newest.name)
+        ]
     return sorted(kept, key=lambda node: node.sequence)
 
 
@@ -64,7 +68,9 @@ def _steps(nodes: list[Node]) -> dict[Node, int]:
     return steps
 
 
-def _trailing_lines(graph: Graph, parts: dict[Node, list[Node]], steps: dict[Node, int]) -> set[Stack]:
+def _trailing_lines(
+    graph: Graph, parts: dict[Node, list[Node]], steps: dict[Node, int]
+) -> set[Stack]:
     """The lines that come after their step's backward call, as `losses.append(loss.clone())` does.
 
     A node has the step of the next call, so theirs are always one step later than what they are computed from.

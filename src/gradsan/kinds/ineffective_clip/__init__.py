@@ -76,7 +76,11 @@ class IneffectiveClip(Detector):
         if isinstance(event, Clip):
             self.clips.note(event, seen.history)
         elif self.clips.latest:
-            held = {key for key, gradient in seen.gradients().items() if event.optimizer in gradient.optimizers}
+            held = {
+                key
+                for key, gradient in seen.gradients().items()
+                if event.optimizer in gradient.optimizers
+            }
             for miss in self.clips.review(event, held, seen.history):
                 finding = explaining.finding(miss, self.norm)
                 yield Provisional(finding, likely=True, unless=miss.is_disproved)

@@ -61,7 +61,9 @@ class Clips:
         if clip.stack in self.latest or len(self.latest) < _MOST_LINES:
             line = self.latest.setdefault(clip.stack, Line(clip))
             line.clip = clip
-            line.stepped = frozenset(update.optimizer for update in history.updates_since(clip.before - 1))
+            line.stepped = frozenset(
+                update.optimizer for update in history.updates_since(clip.before - 1)
+            )
 
     def review(self, update: Update, held: set[int], history: History) -> list[Miss]:
         """`held` are the leaves of the optimizer that has just stepped. Gives the lines that have now missed enough."""
@@ -69,10 +71,18 @@ class Clips:
             return []
         call = history.calls[-1]
         followed = held & (call.leaves or frozenset())
-        earlier = [one.before for one in history.updates if one.optimizer == update.optimizer and one is not update]
+        earlier = [
+            one.before
+            for one in history.updates
+            if one.optimizer == update.optimizer and one is not update
+        ]
         began = earlier[-1] if earlier else 0
         lines = [line for line in self.latest.values() if line.clip.before >= began]
-        lines = [line for line in lines if line.clip.leaves & followed or (line.clip.is_used_up and followed)]
+        lines = [
+            line
+            for line in lines
+            if line.clip.leaves & followed or (line.clip.is_used_up and followed)
+        ]
         problems = [_problem(line, update, followed, history) for line in lines]
         is_clipped = False
         for line, problem in zip(lines, problems, strict=True):
@@ -98,7 +108,9 @@ def _problem(line: Line, update: Update, followed: set[int], history: History) -
         if update.optimizer in line.stepped:
             return "too late"
         return None  # it clipped a part of a sum of gradients
-    is_scaled = clip.is_scale_large and clip.is_scale_large.value and update.optimizer not in clip.unscaled
+    is_scaled = (
+        clip.is_scale_large and clip.is_scale_large.value and update.optimizer not in clip.unscaled
+    )
     is_unscaled_later = history.ledger.last("unscaled", followed) == update.before
     is_plain_limit = clip.limit is not None and clip.limit <= _LARGEST_UNSCALED_LIMIT
     return "scaled" if is_scaled and is_unscaled_later and is_plain_limit else None

@@ -27,7 +27,9 @@ def finding(miss: Miss, norm: float | None) -> Finding:
     filled = event("filled", innermost(miss.call.stack), miss.call.step)
     stepped = event("stepped", miss.update.site, miss.update.step)
     orders = {"too early": [clipped, filled, stepped], "too late": [filled, stepped, clipped]}
-    result = Finding("ineffective-clip", _MESSAGES[miss.problem], origin=origin, trigger=miss.update.site)
+    result = Finding(
+        "ineffective-clip", _MESSAGES[miss.problem], origin=origin, trigger=miss.update.site
+    )
     result.events = orders.get(miss.problem, [filled, clipped, stepped])
     result.fixes = [_fix(miss)]
     if miss.problem == "scaled":
@@ -56,9 +58,17 @@ def _explain_unclipped(result: Finding, miss: Miss, norm: float | None) -> None:
 def _fix(miss: Miss) -> Fix:
     clip, step = files.node_at(innermost(miss.clip.stack)), files.node_at(miss.update.site)
     if miss.problem == "used up":
-        kind, summary, edits = "reconnect", "Keep the parameters in a list, or ask for them anew.", _as_list(clip)
+        kind, summary, edits = (
+            "reconnect",
+            "Keep the parameters in a list, or ask for them anew.",
+            _as_list(clip),
+        )
     elif miss.problem == "scaled":
-        kind, summary, edits = "reorder", "Call scaler.unscale_(optimizer) before the clip.", _unscale(clip, step)
+        kind, summary, edits = (
+            "reorder",
+            "Call scaler.unscale_(optimizer) before the clip.",
+            _unscale(clip, step),
+        )
     else:
         kind, summary = "reorder", "Clip between backward() and step()."
         edits = _move_before_step(clip, step, files.node_at(innermost(miss.call.stack)))
@@ -71,7 +81,9 @@ def _as_list(clip: ast.AST | None) -> Edits:
     if not isinstance(given, ast.Name):
         return [None]
     values = [value for value in scopes.values_of(given) if isinstance(value, ast.expr)]
-    return [intents.replace(value, f"{new_call('list')}({quote(value)})") for value in values] or [None]
+    return [intents.replace(value, f"{new_call('list')}({quote(value)})") for value in values] or [
+        None
+    ]
 
 
 def _unscale(clip: ast.AST | None, step: ast.AST | None) -> Edits:
@@ -83,7 +95,9 @@ def _unscale(clip: ast.AST | None, step: ast.AST | None) -> Edits:
     return [None]
 
 
-def _move_before_step(clip: ast.AST | None, step: ast.AST | None, backward: ast.AST | None) -> Edits:
+def _move_before_step(
+    clip: ast.AST | None, step: ast.AST | None, backward: ast.AST | None
+) -> Edits:
     """The clip takes its conditions along, such as `if max_norm:`."""
     if not (clip and step and backward) or syntax.scope(clip) is not syntax.scope(step):
         return [None]

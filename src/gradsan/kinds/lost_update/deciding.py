@@ -30,6 +30,8 @@ class Shares:
         if None in shares.values():
             return False
         before = set(self.stuck)
-        self.stuck = {leaf: share for leaf, share in shares.items() if share and share >= _STUCK_PERCENT}
+        self.stuck = {
+            leaf: share for leaf, share in shares.items() if share and share >= _STUCK_PERCENT
+        }
         self.latest, self.waiting = self.waiting, None
         return bool(self.stuck) and set(self.stuck) != before

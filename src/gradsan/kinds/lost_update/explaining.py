@@ -13,7 +13,10 @@ def finding(step: HalfStep, stuck: dict[int, int], seen: Context) -> Finding:
     history = seen.history
     names = parameters.layer_names(stuck, seen.places(set(stuck)))
     made = next((history.parameters[leaf] for leaf in stuck if leaf in history.parameters), None)
-    stepped = next((update.site for update in reversed(history.updates) if update.optimizer == step.optimizer), None)
+    stepped = next(
+        (update.site for update in reversed(history.updates) if update.optimizer == step.optimizer),
+        None,
+    )
     message = f"the updates of {parameters.phrase(names, stuck)} are rounded away in {step.dtype}"
     result = Finding("lost-update", message, names=names, origin=stepped, trigger=stepped)
     if made:

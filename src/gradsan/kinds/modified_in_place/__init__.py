@@ -52,10 +52,14 @@ class ModifiedInPlace(Detector):
     kind, needs = "modified-in-place", (Overwrite, Write, UnseenWrite)
 
     def on_event(self, event: Write | UnseenWrite, seen: Context) -> Iterable[Verdict]:
-        if isinstance(event, UnseenWrite) and not any(cause.startswith(self.kind) for cause in seen.causes()):
+        if isinstance(event, UnseenWrite) and not any(
+            cause.startswith(self.kind) for cause in seen.causes()
+        ):
             yield unseen.finding(event)
 
     def on_error(self, failure: Overwrite, seen: Context) -> Iterable[Verdict]:
         if failure.saver is None or failure.save is None:
             return [explaining.unlocated(seen.scene())]
-        return [explaining.finding(deciding.Spoiled(seen.scene(), failure, failure.saver, failure.save))]
+        return [
+            explaining.finding(deciding.Spoiled(seen.scene(), failure, failure.saver, failure.save))
+        ]

@@ -40,7 +40,11 @@ def retained_graph(found: Spoiled) -> Reuse | None:
 
 
 def _update(found: Spoiled) -> Update | None:
-    own = (update for update in found.scene.history.updates if update.optimizer in found.failure.optimizers)
+    own = (
+        update
+        for update in found.scene.history.updates
+        if update.optimizer in found.failure.optimizers
+    )
     return next((update for update in own if update.sequence > found.saver.sequence), None)
 
 
@@ -49,17 +53,25 @@ def maker(found: Spoiled) -> list[Node]:
     graph, saver = found.scene.graph, found.saver
     if found.save.name.startswith("result"):
         return graph.below([saver], lambda node: node.op in VIEW_OPS)
-    alike = [node for node in graph.inputs_of(saver) if node.shape == found.save.shape and found.save.requires_grad]
+    alike = [
+        node
+        for node in graph.inputs_of(saver)
+        if node.shape == found.save.shape and found.save.requires_grad
+    ]
     return graph.below(alike, lambda node: node.op in VIEW_OPS)
 
 
 def _traced_write(found: Spoiled) -> Write | None:
     """PyTorch does not notice writes through .data, so none of those is the cause."""
-    writes = [write for write in found.scene.history.traced(Write) if write.storage == found.save.storage]
+    writes = [
+        write for write in found.scene.history.traced(Write) if write.storage == found.save.storage
+    ]
     later = [write for write in writes if write.sequence > found.saver.sequence]
     # An op that writes in place and saves its result has not spoiled that itself.
     later = [
-        w for w in later if w.stack != found.saver.stack or w.sequence > found.saver.sequence + 1 or not w.grad_mode
+        w
+        for w in later
+        if w.stack != found.saver.stack or w.sequence > found.saver.sequence + 1 or not w.grad_mode
     ]
     return next((write for write in later if not write.through_data), None)
 
@@ -68,15 +80,41 @@ def likely_write(found: Spoiled) -> Site | None:
     """A write hands the tensor a new node, so the last user of the old one may be the writer."""
     graph, saver, makers = found.scene.graph, found.saver, maker(found)
     views = graph.above(makers, lambda node: node.op in VIEW_OPS or node in makers)
-    later = sorted((n for n in views if n.sequence > saver.sequence and not n.leaf), key=lambda node: node.sequence)
-    writers = [n for n in later if n.op == "CopySlices" or (found.failure.module_note and n.op == "Embedding")]
-    return writers[0].site if writers else later[-1].site if later and not found.save.is_parameter else None
+    later = sorted(
+        (n for n in views if n.sequence > saver.sequence and not n.leaf),
+        key=lambda node: node.sequence,
+    )
+    writers = [
+        n
+        for n in later
+        if n.op == "CopySlices" or (found.failure.module_note and n.op == "Embedding")
+    ]
+    return (
+        writers[0].site
+        if writers
+        else later[-1].site
+        if later and not found.save.is_parameter
+        else None
+    )
 
 
 def _retaining_call(found: Spoiled) -> Call | None:
     saver, scene = found.saver, found.scene
     if saver.ran_in is not None:
         return saver.ran_in if saver.ran_in.retains and not saver.ran_in.creates else None
-    unwalked = (call for call in scene.history.calls if call.leaves is None and call is not scene.call)
-    able = (call for call in unwalked if call.retains and not call.creates and call.step < scene.call.step)
-    return next((call for call in able if call.index >= saver.born >= 0 and call.top_sequence >= saver.sequence), None)
+    unwalked = (
+        call for call in scene.history.calls if call.leaves is None and call is not scene.call
+    )
+    able = (
+        call
+        for call in unwalked
+        if call.retains and not call.creates and call.step < scene.call.step
+    )
+    return next(
+        (
+            call
+            for call in able
+            if call.index >= saver.born >= 0 and call.top_sequence >= saver.sequence
+        ),
+        None,
+    )

@@ -31,18 +31,33 @@ _DATA = "writing through .data: the error would go, and the gradient would be co
 def finding(found: Spoiled) -> Finding:
     scene, saver, note = found.scene, found.saver, found.failure.module_note
     update, traced = deciding.writers(found)
-    seen = update.site if update else innermost(traced.stack if traced else found.failure.recorded_write)
+    seen = (
+        update.site
+        if update
+        else innermost(traced.stack if traced else found.failure.recorded_write)
+    )
     site = seen or deciding.likely_write(found)
     node = None if update else files.node_at(site)
     names = _names(found, node)
     tensor = quoted(names, f"a tensor of shape {dimensions(found.save.shape)}")
     verb = "changed by an optimizer step" if update else "overwritten"
-    result = Finding(KIND, f"{tensor} was {verb} after {saver.op} had saved it for backward", "error", names, site)
-    result.trigger, result.evidence = innermost(scene.call.stack), site and ("observed" if seen else "inferred")
+    result = Finding(
+        KIND,
+        f"{tensor} was {verb} after {saver.op} had saved it for backward",
+        "error",
+        names,
+        site,
+    )
+    result.trigger, result.evidence = (
+        innermost(scene.call.stack),
+        site and ("observed" if seen else "inferred"),
+    )
     remark = "with grad mode off" if traced and not traced.grad_mode else ""
     result.events = [
         event("saved", saver.site, saver.step, f"{saver.op} saves {_role(found.save)}", point=True),
-        _update_event(scene, update) if update else event("overwritten", site, remark=remark, point=True),
+        _update_event(scene, update)
+        if update
+        else event("overwritten", site, remark=remark, point=True),
         call_event("failed", scene),
     ]
     result.why = "The graph keeps no copy of what it saves, and the gradient needs the values of the forward pass."
@@ -56,7 +71,9 @@ def finding(found: Spoiled) -> Finding:
         effect = "Each gradient is then taken at the weights that its loss was computed with."
         summary = "Compute this loss after the update, so that it uses the new weights."
         later = updates.step_after(site, _call_before(scene, update), scene.call.stack)
-        again = updates.compute_after(saver.stack, _way_to(scene, update) if update else (site,) if site else ())
+        again = updates.compute_after(
+            saver.stack, _way_to(scene, update) if update else (site,) if site else ()
+        )
         result.fixes = [
             Fix(
                 "reorder",
@@ -66,13 +83,22 @@ def finding(found: Spoiled) -> Finding:
                 changes="nothing",
             ),
             Fix(
-                "recompute", summary, "Its gradient is then taken at those.", intents.patches(again), True, "gradients"
+                "recompute",
+                summary,
+                "Its gradient is then taken at those.",
+                intents.patches(again),
+                True,
+                "gradients",
             ),
         ]
     else:
         result.fixes = [_out_of_place(found, node, grad_mode=traced is None or traced.grad_mode)]
         # A tensor without a graph may be a buffer, whose other users count on the write.
-        if not deciding.maker(found) and (copying := _copying(found)).patches and copying not in result.fixes:
+        if (
+            not deciding.maker(found)
+            and (copying := _copying(found)).patches
+            and copying not in result.fixes
+        ):
             result.fixes.append(copying)
     if reuse := deciding.retained_graph(found):
         _blame_retained_graph(NamedReuse(reuse), result)
@@ -91,26 +117,53 @@ def _way_to(scene: Scene, update: Update) -> Stack:
 
 def _update_event(scene: Scene, update: Update) -> Event:
     """An update is known by its line alone, so one in a helper is placed by the call before it."""
-    last = next((call for call in reversed(scene.history.calls) if call.index < update.before), None)
+    last = next(
+        (call for call in reversed(scene.history.calls) if call.index < update.before), None
+    )
     way = last and reached_from(scene, last)
-    return event("overwritten", update.site, update.step, f"after the {last.api} {way}" if last and way else "")
+    return event(
+        "overwritten",
+        update.site,
+        update.step,
+        f"after the {last.api} {way}" if last and way else "",
+    )
 
 
 def _role(save: Save) -> str:
-    return {"result": "its result", "weight": "its weight"}.get(save.name.rstrip("0123456789"), "it")
+    return {"result": "its result", "weight": "its weight"}.get(
+        save.name.rstrip("0123456789"), "it"
+    )
 
 
 def unlocated(scene: Scene) -> Finding:
     """The node that failed does not show its saves."""
-    result = Finding(KIND, "a saved tensor was overwritten, in a node whose saves cannot be looked at", "error")
-    result.trigger, result.events, result.avoid = innermost(scene.call.stack), [call_event("failed", scene)], _DATA
-    result.fixes = [Fix("out-of-place", "Look for two writes into slices of one tensor, and clone() it between them.")]
+    result = Finding(
+        KIND, "a saved tensor was overwritten, in a node whose saves cannot be looked at", "error"
+    )
+    result.trigger, result.events, result.avoid = (
+        innermost(scene.call.stack),
+        [call_event("failed", scene)],
+        _DATA,
+    )
+    result.fixes = [
+        Fix(
+            "out-of-place",
+            "Look for two writes into slices of one tensor, and clone() it between them.",
+        )
+    ]
     return result
 
 
 def _identifiers(found: Spoiled) -> set[str]:
-    made = [target for node in deciding.maker(found) if not node.leaf for target in naming.assigned(node.stack)]
-    return {holder.identifier for holder in found.failure.holders} | set(map(syntax.identifier, made))
+    made = [
+        target
+        for node in deciding.maker(found)
+        if not node.leaf
+        for target in naming.assigned(node.stack)
+    ]
+    return {holder.identifier for holder in found.failure.holders} | set(
+        map(syntax.identifier, made)
+    )
 
 
 def _names(found: Spoiled, write: ast.AST | None) -> list[str]:
@@ -119,13 +172,28 @@ def _names(found: Spoiled, write: ast.AST | None) -> list[str]:
     held = [naming.as_written(holder, stacks) for holder in found.failure.holders]
     written = effects.base(target) if target else None
     spelled = [naming.spelling(written)] if isinstance(written, ast.Name | ast.Attribute) else []
-    made = [name for node in deciding.maker(found) if not node.leaf for name in naming.assigned_names(node.stack)]
-    return list(dict.fromkeys(held + spelled if found.save.is_parameter else spelled + held + made))[:5]
+    made = [
+        name
+        for node in deciding.maker(found)
+        if not node.leaf
+        for name in naming.assigned_names(node.stack)
+    ]
+    return list(
+        dict.fromkeys(held + spelled if found.save.is_parameter else spelled + held + made)
+    )[:5]
 
 
 def _copying(found: Spoiled) -> Fix:
-    patches = intents.patches([in_place.clone_at(files.node_at(found.saver.site), _identifiers(found))])
-    return Fix("out-of-place", f"Give {found.saver.op} a copy of its own.", _ONE_MORE, patches, changes="nothing")
+    patches = intents.patches(
+        [in_place.clone_at(files.node_at(found.saver.site), _identifiers(found))]
+    )
+    return Fix(
+        "out-of-place",
+        f"Give {found.saver.op} a copy of its own.",
+        _ONE_MORE,
+        patches,
+        changes="nothing",
+    )
 
 
 def _out_of_place(found: Spoiled, write: ast.AST | None, *, grad_mode: bool) -> Fix:
@@ -158,11 +226,19 @@ def _blame_retained_graph(reuse: NamedReuse, result: Finding) -> None:
     if cause == "shared-graph":
         _mend_shared_graph(reuse, result, [dropped] if dropped else None)
         return
-    result.fixes = (carried_state if carried else computed_once).fixes(reuse, values, [dropped] if dropped else None)
+    result.fixes = (carried_state if carried else computed_once).fixes(
+        reuse, values, [dropped] if dropped else None
+    )
     for fix in result.fixes:
         fix.summary += " Then remove retain_graph=True."
-    how = "carries the graph of one step into the next" if carried else "is computed once and used by every step"
-    result.message = f"{quoted(names)} {how}, and {quoted(result.names, 'what it saved')} has changed since"
+    how = (
+        "carries the graph of one step into the next"
+        if carried
+        else "is computed once and used by every step"
+    )
+    result.message = (
+        f"{quoted(names)} {how}, and {quoted(result.names, 'what it saved')} has changed since"
+    )
     result.names = names + result.names
     result.events.insert(0, event("made", reuse.frontier[0].site, point=True))
     result.why = f"retain_graph=True only turned one error into another. The cause is {cause}: an old graph runs again."

@@ -27,7 +27,9 @@ def finding(write: UnseenWrite) -> Finding:
     ]
     result.why = f"PyTorch does not notice a write through {way}, so backward() silently uses the new values."
     summary = "Make a new tensor in place of the write, or write only after backward()."
-    patches = intents.patches([_rebind(data)]) if write.way == "data=" and not write.is_parameter else []
+    patches = (
+        intents.patches([_rebind(data)]) if write.way == "data=" and not write.is_parameter else []
+    )
     effect = "The gradient is then that of the loss."
     result.fixes = [Fix("out-of-place", summary, effect, patches, changes="gradients")]
     return result
@@ -38,4 +40,6 @@ def _rebind(data: ast.Attribute | None) -> Intent | None:
     statement = data and syntax.statement(data)
     if not (data and isinstance(statement, ast.Assign) and isinstance(data.value, ast.Attribute)):
         return None
-    return intents.replace(statement, f"{intents.quote(data.value)} = {intents.quote(statement.value)}.detach()")
+    return intents.replace(
+        statement, f"{intents.quote(data.value)} = {intents.quote(statement.value)}.detach()"
+    )

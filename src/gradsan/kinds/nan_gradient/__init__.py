@@ -53,7 +53,9 @@ class NanGradient(Detector):
         self.of_bad_loss: Finding | None = None
         """Written while the graph is at hand, in case the weights turn out to suffer from it."""
 
-    def on_event(self, event: NonFinite | NonFiniteLoss | Audit, seen: Context) -> Iterable[Verdict]:
+    def on_event(
+        self, event: NonFinite | NonFiniteLoss | Audit, seen: Context
+    ) -> Iterable[Verdict]:
         if isinstance(event, NonFinite):
             self.outcomes.is_explained = True
             yield explaining.at_op(event, seen)
@@ -61,8 +63,14 @@ class NanGradient(Detector):
             if self.outcomes.note_bad_loss(event, seen.leaves()):
                 self.of_bad_loss = explaining.at_op(event.maker, seen) if event.maker else None
         elif symptom := self.outcomes.judge(event, seen.leaves(), seen.history, seen.causes()):
-            finding = explaining.outcome(symptom, self.of_bad_loss if symptom.bad_loss else None, seen)
-            yield Provisional(finding, likely=True, unless=lambda now: self.outcomes.is_over(symptom, now.leaves()))
+            finding = explaining.outcome(
+                symptom, self.of_bad_loss if symptom.bad_loss else None, seen
+            )
+            yield Provisional(
+                finding,
+                likely=True,
+                unless=lambda now: self.outcomes.is_over(symptom, now.leaves()),
+            )
 
     def on_error(self, failure: NonFiniteInput, seen: Context) -> Iterable[Verdict]:
         return [explaining.refused(failure)]

@@ -29,7 +29,9 @@ _MOVE_MASK = (
     " torch.where(mask, x, 1.0)."
 )
 _FROM_DATA = "No op that was seen made it, so look at the data: drop or fill such values before the model sees them."
-_FIND_THE_OP = "Run the program with `gradsan run --nan`, which names the op that makes the first one."
+_FIND_THE_OP = (
+    "Run the program with `gradsan run --nan`, which names the op that makes the first one."
+)
 _HARDLY_CHANGE = "The gradients of other values hardly change."
 _GUARDS = {
     "Sqrt": "Keep its input above zero: (x + 1e-12).sqrt(), or x.clamp(min=1e-12).sqrt().",
@@ -49,7 +51,13 @@ _GUARDS = {
     "Atan2": "Keep its two inputs from being zero together.",
     "Softmax": "Leave at least one finite score in each row: mask with a large negative number, not with -inf.",
 }
-_SPELLINGS = {"truediv": "Div", "rdiv": "Div", "rtruediv": "Div", "itruediv": "Div", "log_softmax": "Softmax"}
+_SPELLINGS = {
+    "truediv": "Div",
+    "rdiv": "Div",
+    "rtruediv": "Div",
+    "itruediv": "Div",
+    "log_softmax": "Softmax",
+}
 
 
 def outcome(symptom: Symptom, at_its_op: Finding | None, seen: Context) -> Finding:
@@ -62,23 +70,35 @@ def outcome(symptom: Symptom, at_its_op: Finding | None, seen: Context) -> Findi
             why = "They were never seen finite after an update, so nothing is learned."
     else:
         names = []
-        message = "the GradScaler skips step after step, since the gradients are not finite at any scale"
-        why = "Its scale has fallen to next to nothing, so this is no overflow. No weight is updated."
+        message = (
+            "the GradScaler skips step after step, since the gradients are not finite at any scale"
+        )
+        why = (
+            "Its scale has fallen to next to nothing, so this is no overflow. No weight is updated."
+        )
     if at_its_op:
         at_its_op.why = f"As a result, {message}. {why}"
         return at_its_op
     call = symptom.bad_loss or symptom.call
     site = innermost(call.stack)
-    finding = Finding(KIND, f"by step {symptom.step}, {message}", "error", names, site, site, why=why)
+    finding = Finding(
+        KIND, f"by step {symptom.step}, {message}", "error", names, site, site, why=why
+    )
     finding.step = symptom.step
-    finding.events = [event("ran", site, symptom.step, "its loss is not finite" if symptom.bad_loss else "")]
+    finding.events = [
+        event("ran", site, symptom.step, "its loss is not finite" if symptom.bad_loss else "")
+    ]
     finding.fixes = [Fix("guard", _FIND_THE_OP)]
-    finding.notes = ["If the loss grew step by step before that, lower the learning rate or clip the gradients."]
+    finding.notes = [
+        "If the loss grew step by step before that, lower the learning rate or clip the gradients."
+    ]
     return finding
 
 
 def refused(failure: NonFiniteInput) -> Finding:
-    return _born(failure.birth, event("refused", innermost(failure.stack)), "makes a later line raise")
+    return _born(
+        failure.birth, event("refused", innermost(failure.stack)), "makes a later line raise"
+    )
 
 
 def _maker(nodes: list[Node], birth: Birth) -> Node:
@@ -93,12 +113,16 @@ def at_op(found: NonFinite, seen: Context) -> Finding:
     else:
         scene = seen.scene(named=False)
         finding = _born(found.birth, call_event("reached", scene), "gets into the backward pass")
-        if made := [node for node in scene.graph.nodes if node.stack == found.birth.stack and not node.leaf]:
+        if made := [
+            node for node in scene.graph.nodes if node.stack == found.birth.stack and not node.leaf
+        ]:
             remark = f"its result is {found.birth.value}"
             finding.picture = faults.not_finite(seen.scene(), _maker(made, found.birth), remark)
     if found.is_masked:
         finding.fixes[0].summary = _MOVE_MASK
-        finding.notes.append("The loss is finite, so something hides the value from it, but not from its gradient.")
+        finding.notes.append(
+            "The loss is finite, so something hides the value from it, but not from its gradient."
+        )
     finding.step = found.call.step
     return finding
 
@@ -110,7 +134,9 @@ def _guard(op: str, *, made_nan_in_forward: bool) -> str:
 
 
 def _born(birth: Birth, end: Event, consequence: str) -> Finding:
-    names = naming.assigned_names(birth.stack[:1], loosely=True) or naming.assigned_names(birth.stack, loosely=True)
+    names = naming.assigned_names(birth.stack[:1], loosely=True) or naming.assigned_names(
+        birth.stack, loosely=True
+    )
     value = "a NaN" if birth.value == "NaN" else "an infinity"
     subject = f"{birth.op} in `{names[0]}`" if names else birth.op
     verb = "is given" if birth.is_inherited else "makes"
@@ -121,7 +147,9 @@ def _born(birth: Birth, end: Event, consequence: str) -> Finding:
     result.events = [event(label, result.origin, end.step, remark, point=True), end]
     result.why = "All that is computed from a NaN is NaN, and an infinity soon gives one."
     op = _SPELLINGS.get(birth.op, birth.op.title())
-    summary = _FROM_DATA if birth.is_inherited else _guard(op, made_nan_in_forward=birth.value == "NaN")
+    summary = (
+        _FROM_DATA if birth.is_inherited else _guard(op, made_nan_in_forward=birth.value == "NaN")
+    )
     result.fixes = [Fix("guard", summary, _HARDLY_CHANGE)]
     result.avoid = "nan_to_num() on the loss: the gradients would still be NaN."
     return result
@@ -130,8 +158,14 @@ def _born(birth: Birth, end: Event, consequence: str) -> Finding:
 def _names_at(scene: Scene, node: Node) -> list[str]:
     code = files.node_at(node.site)
     operands = [syntax.text(read) for read in syntax.variables(code)] if code else []
-    held = {syntax.identifier(t) for source in scene.graph.inputs_of(node) for t in naming.assigned(source.stack)}
-    names = naming.assigned_names(node.stack[:1], loosely=True) + [name for name in operands if name in held]
+    held = {
+        syntax.identifier(t)
+        for source in scene.graph.inputs_of(node)
+        for t in naming.assigned(source.stack)
+    }
+    names = naming.assigned_names(node.stack[:1], loosely=True) + [
+        name for name in operands if name in held
+    ]
     return names or naming.assigned_names(node.stack, loosely=True)
 
 
@@ -145,7 +179,9 @@ def _at_node(scene: Scene, found: NonFinite) -> Finding:
         message = "a value that is not finite comes out of compiled code, or goes through it"
         summary = "Run the program with `gradsan run --nan --eager`, which names the op."
     elif found.is_inherited:
-        message = f"{subject} is given a value that is not finite, and so the gradient is {found.value}"
+        message = (
+            f"{subject} is given a value that is not finite, and so the gradient is {found.value}"
+        )
         label, summary = "came in", _FROM_DATA
     elif found.in_forward:
         message = f"{subject} makes {'a NaN' if found.value == 'NaN' else 'an infinity'} in the forward pass"
@@ -153,7 +189,10 @@ def _at_node(scene: Scene, found: NonFinite) -> Finding:
         message = f"the gradient of {subject} is {found.value}"
     result = Finding(KIND, message, "error", names, node.site, innermost(scene.call.stack))
     remark = f"where {listing(found.operands, 4)}" if found.operands else ""
-    result.events = [event(label, node.site, scene.call.step, remark, point=True), call_event("reached", scene)]
+    result.events = [
+        event(label, node.site, scene.call.step, remark, point=True),
+        call_event("reached", scene),
+    ]
     result.why = "This is the first step at which a gradient that is not finite reaches a weight; the rest follows."
     result.fixes = [Fix("guard", summary, _HARDLY_CHANGE)]
     result.avoid = "torch.where or a mask on the result: the op is still differentiated there, and 0 * NaN is NaN."
@@ -161,5 +200,7 @@ def _at_node(scene: Scene, found: NonFinite) -> Finding:
     result.picture = faults.not_finite(scene, node, remark)
     is_selected = any(user.op in _SELECTIONS for user in scene.graph.above([node])[:_NEAREST_USERS])
     if is_selected and not found.in_forward:
-        result.fixes.append(Fix("guard", f"Its result goes into a selection. {_MOVE_MASK}", _HARDLY_CHANGE))
+        result.fixes.append(
+            Fix("guard", f"Its result goes into a selection. {_MOVE_MASK}", _HARDLY_CHANGE)
+        )
     return result

@@ -53,7 +53,9 @@ class RetainingLines:
     def _note_reuse(self, call: Call) -> None:
         reused = set(call.reruns)
         last = self._last
-        if last and call.thread == last.thread and call.top_sequence <= last.top_sequence:  # no new forward pass
+        if (
+            last and call.thread == last.thread and call.top_sequence <= last.top_sequence
+        ):  # no new forward pass
             reused.add(last.stack)
         for stack in reused:
             if stack and stack[0] in self._lines:

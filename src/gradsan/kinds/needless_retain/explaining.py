@@ -17,12 +17,27 @@ def finding(call: Call, seen: Context) -> Finding:
     site = call.stack[0]
     names = _loss_names(call, seen)[:1]
     message = f"retain_graph=True keeps the graph of {quoted(names, 'the loss')}, and nothing uses it again"
-    result = Finding("needless-retain", message, "warning", names, site, events=[event("retained", site, point=True)])
+    result = Finding(
+        "needless-retain",
+        message,
+        "warning",
+        names,
+        site,
+        events=[event("retained", site, point=True)],
+    )
     result.why = f"Each call keeps {size(kept_bytes)} of saved tensors in memory that backward would have freed."
     result.figures = {"bytes": kept_bytes}
     result.picture = gaps.retained(scene, kept_bytes)
     patches = intents.patches([calls.drop_retain(calls.call_at(call.stack))])
-    result.fixes = [Fix("drop-retain", "Remove retain_graph=True.", "No gradient changes.", patches, changes="nothing")]
+    result.fixes = [
+        Fix(
+            "drop-retain",
+            "Remove retain_graph=True.",
+            "No gradient changes.",
+            patches,
+            changes="nothing",
+        )
+    ]
     return result
 
 
@@ -31,5 +46,9 @@ def _loss_names(call: Call, seen: Context) -> list[str]:
     loss = naming.differentiated(call.stack)
     if loss is None:
         return []
-    attached = {holder.identifier for keeper in seen.keepers(thorough=False) for holder in keeper.holders}
-    return [syntax.text(read) for read in syntax.variables(loss) if syntax.identifier(read) in attached]
+    attached = {
+        holder.identifier for keeper in seen.keepers(thorough=False) for holder in keeper.holders
+    }
+    return [
+        syntax.text(read) for read in syntax.variables(loss) if syntax.identifier(read) in attached
+    ]

@@ -50,7 +50,9 @@ def _cut_that_matters(scene: Scene, failure: Detached, trainable: set[int]) -> C
 
     def doubt(cut: Cut) -> tuple[bool, ...]:
         optimizers = {number for key in cut.leaves for number in scene.owners.get(key, ())}
-        is_part_frozen = cut.reason == "frozen" and not optimizers - able  # its optimizer has others to train
+        is_part_frozen = (
+            cut.reason == "frozen" and not optimizers - able
+        )  # its optimizer has others to train
         return not cut.leaves & meant, is_part_frozen, not optimizers
 
     guessed = [cut for cut in failure.guessed if not _only_logs(scene, cut)]
@@ -69,7 +71,9 @@ def _is_deliberate(cut: Cut) -> bool:
 
 def _only_logs(scene: Scene, cut: Cut) -> bool:
     """Whether it reads a value that an earlier backward() has already trained on."""
-    earlier = [call for call in scene.history.calls if call.accumulates and call.index < scene.call.index]
+    earlier = [
+        call for call in scene.history.calls if call.accumulates and call.index < scene.call.index
+    ]
     return bool(earlier and cut.terms) and max(cut.terms) <= earlier[-1].top_sequence
 
 
@@ -107,7 +111,19 @@ def cut_of_input(scene: Scene, given: UnusedInput) -> Cut | None:
     history = scene.history
     joined = [cut for node in scene.graph.nodes for cut in node.cuts]
     reached = {node.leaf.identity for node in scene.graph.nodes if node.leaf}
-    joined += [cut for other in history.traced(RequiresGrad) if other.identity in reached for cut in other.cuts]
+    joined += [
+        cut
+        for other in history.traced(RequiresGrad)
+        if other.identity in reached
+        for cut in other.cuts
+    ]
     since = history.step_began(scene.call)
-    cut = next((cut for cut in joined if cut.before >= since and given.leaves <= cut.leaves and not cut.call), None)
+    cut = next(
+        (
+            cut
+            for cut in joined
+            if cut.before >= since and given.leaves <= cut.leaves and not cut.call
+        ),
+        None,
+    )
     return None if given.made and given.leaves <= reached else cut

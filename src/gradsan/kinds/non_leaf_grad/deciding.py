@@ -18,7 +18,9 @@ def purpose(graph: Graph | None) -> Purpose:
 
 def _comes_from_a_gradient(graph: Graph) -> bool:
     """As `w = w - lr * w.grad` does."""
-    return any(cut.reason == "gradient" for node in graph.nodes[:_MOST_SETUP_NODES] for cut in node.cuts)
+    return any(
+        cut.reason == "gradient" for node in graph.nodes[:_MOST_SETUP_NODES] for cut in node.cuts
+    )
 
 
 def _stands_for_its_leaf(graph: Graph) -> bool:

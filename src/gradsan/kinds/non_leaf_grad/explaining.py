@@ -20,11 +20,20 @@ def finding(read: Site, graph: Graph | None, purpose: Purpose) -> Finding:
         names.append(syntax.text(spelled))
     name = f"`{names[0]}`" if names else "this tensor"
     origin = innermost(made) or read
-    result = Finding("non-leaf-grad", f"{name} is not a leaf, so its .grad is None", "warning", names, origin, read)
+    result = Finding(
+        "non-leaf-grad",
+        f"{name} is not a leaf, so its .grad is None",
+        "warning",
+        names,
+        origin,
+        read,
+    )
     if graph:
         result.picture = gaps.non_leaf(graph, read)
         if made:
-            result.events.append(event("made", origin, remark=f"by {graph.root_nodes[0].op}", point=True))
+            result.events.append(
+                event("made", origin, remark=f"by {graph.root_nodes[0].op}", point=True)
+            )
     result.events.append(event("read", read))
     result.why = "backward() fills .grad only for leaves, and the result of an op is not one."
     result.fixes = [_make_leaf(name, made, purpose), _retain_grad(name, made)]
@@ -41,17 +50,27 @@ def _retain_grad(name: str, made: Stack) -> Fix:
         line = f"{syntax.text(targets[0])}.{new_call('retain_grad')}()"
         edit = intents.insert_after(syntax.statement(expression), line)
     summary = f"To look at its gradient, call retain_grad() on {name} before backward()."
-    return Fix("retain-grad", summary, "No other gradient changes.", intents.patches([edit]), changes="nothing")
+    return Fix(
+        "retain-grad",
+        summary,
+        "No other gradient changes.",
+        intents.patches([edit]),
+        changes="nothing",
+    )
 
 
 def _make_leaf(name: str, made: Stack, purpose: Purpose) -> Fix:
     expression = files.node_at(innermost(made))
     edits: Edits
     if purpose == "updated":
-        summary = f"Update {name} in place, inside `with torch.no_grad():`, so that it stays a leaf."
+        summary = (
+            f"Update {name} in place, inside `with torch.no_grad():`, so that it stays a leaf."
+        )
         edits = leaves.update_in_place(expression, clear=True)
     else:
-        summary = f"To train {name}, make it a leaf: do the op first and call requires_grad_() last."
+        summary = (
+            f"To train {name}, make it a leaf: do the op first and call requires_grad_() last."
+        )
         edits = [leaves.flag_last(expression)]
     effect = "Gradient then stops at it, and fills its .grad."
     return Fix("make-leaf", summary, effect, intents.patches(edits), changes="gradients")

@@ -54,7 +54,12 @@ def situation(reuse: Reuse) -> Situation:
         return Situation.SHARED_TRUNK
     if reuse.updated_by_hand or any(leaf.optimizers & reuse.stepped for leaf in reuse.sources):
         return Situation.ADVERSARIES if _discards_gradients(reuse) else Situation.UPDATED_BETWEEN
-    if reuse.root_is_spent or not second.accumulates or _uses_gradients_between(reuse) or _cannot_be_added(reuse):
+    if (
+        reuse.root_is_spent
+        or not second.accumulates
+        or _uses_gradients_between(reuse)
+        or _cannot_be_added(reuse)
+    ):
         return Situation.SEPARATE_GRADIENTS
     return Situation.JOINT_LOSSES
 
@@ -63,7 +68,9 @@ def saved_by(graph: Graph) -> Saved:
     saved: Saved = {}
     for node in graph.nodes:
         if node.saves:
-            saved[node.sequence] = {save.storage: save.bytes for save in node.saves if not save.is_parameter}
+            saved[node.sequence] = {
+                save.storage: save.bytes for save in node.saves if not save.is_parameter
+            }
     return saved
 
 
@@ -80,7 +87,10 @@ def bytes_not_shared(reuse: Reuse, saved: Saved) -> int:
 
 
 def has_shared_trunk(reuse: Reuse) -> bool:
-    return any(leaf.optimizers & reuse.stepped and leaf.optimizers - reuse.stepped for leaf in reuse.sources)
+    return any(
+        leaf.optimizers & reuse.stepped and leaf.optimizers - reuse.stepped
+        for leaf in reuse.sources
+    )
 
 
 def second_may_train_both(reuse: Reuse) -> bool:
@@ -96,7 +106,11 @@ def _after_grad(reuse: Reuse) -> Situation:
     joins = losses.joins_of(graph, reuse.earlier)
     if losses.as_term(graph, joins) or losses.as_quantity(graph, joins):
         return Situation.GRADIENT_IN_LOSS
-    return Situation.GRADIENT_MAY_GO_INTO_LOSS if _may_go_into_a_loss(reuse) else Situation.GRADIENT_LOOKED_AT
+    return (
+        Situation.GRADIENT_MAY_GO_INTO_LOSS
+        if _may_go_into_a_loss(reuse)
+        else Situation.GRADIENT_LOOKED_AT
+    )
 
 
 def _is_counted_twice(reuse: Reuse) -> bool:
@@ -105,13 +119,19 @@ def _is_counted_twice(reuse: Reuse) -> bool:
     terms = losses.top(reuse.scene.graph)
     if not second.accumulates or not any(node.sequence == first.top_sequence for node in terms):
         return False
-    return bool(second.library or first.library) or first.stack[1:] != second.stack[1:] or not reuse.root_is_spent
+    return (
+        bool(second.library or first.library)
+        or first.stack[1:] != second.stack[1:]
+        or not reuse.root_is_spent
+    )
 
 
 def _cannot_be_added(reuse: Reuse) -> bool:
     """Whether a call starts from more than one number, or a loop takes rows or makes its losses one by one."""
     first, graph = reuse.earlier, reuse.scene.graph
-    starts = graph.root_nodes + [node for node in graph.nodes if node.sequence == first.top_sequence]
+    starts = graph.root_nodes + [
+        node for node in graph.nodes if node.sequence == first.top_sequence
+    ]
     if any(size != 1 for node in starts for size in node.shape or ()):
         return True
     if first.stack[:1] != reuse.scene.call.stack[:1]:
@@ -121,7 +141,9 @@ def _cannot_be_added(reuse: Reuse) -> bool:
 
 def _discards_gradients(reuse: Reuse) -> bool:
     """Whether the first loss reaches weights that are cleared, and not stepped, before the second: adversaries."""
-    unstepped = [leaf for leaf in reuse.sources if leaf.optimizers and not leaf.optimizers & reuse.stepped]
+    unstepped = [
+        leaf for leaf in reuse.sources if leaf.optimizers and not leaf.optimizers & reuse.stepped
+    ]
     return any(leaf.identity in reuse.cleared for leaf in unstepped)
 
 
@@ -133,9 +155,15 @@ def _uses_gradients_between(reuse: Reuse) -> bool:
 def _may_go_into_a_loss(reuse: Reuse) -> bool:
     """Whether both calls take derivatives by the inputs of a network that is about to be trained."""
     first, second, scene = reuse.earlier, reuse.scene.call, reuse.scene
-    if second.accumulates or any(node.leaf and losses.is_weight(node.leaf) for node in scene.inputs or ()):
+    if second.accumulates or any(
+        node.leaf and losses.is_weight(node.leaf) for node in scene.inputs or ()
+    ):
         return False
-    untrained = [leaf for leaf in reuse.sources if leaf.optimizers and not leaf.optimizers & scene.history.stepping]
+    untrained = [
+        leaf
+        for leaf in reuse.sources
+        if leaf.optimizers and not leaf.optimizers & scene.history.stepping
+    ]
     return second.creates or (bool(untrained) and not first.inputs & scene.owners.keys())
 
 
@@ -155,7 +183,11 @@ def _optimizers(reuse: Reuse) -> tuple[set[int], set[int], set[int]]:
 def is_untrained(reuse: Reuse) -> bool:
     """Whether both losses train something, and nothing trains the shared part."""
     owners, of_first, of_second = _optimizers(reuse)
-    return not owners and bool(of_first and of_second) and not any(leaf.moved for leaf in reuse.sources)
+    return (
+        not owners
+        and bool(of_first and of_second)
+        and not any(leaf.moved for leaf in reuse.sources)
+    )
 
 
 def foreign_call(reuse: Reuse) -> Call | None:
@@ -190,5 +222,7 @@ def _may_train_both(reuse: Reuse, call: Call) -> bool:
 
 def _shares_leaves(reuse: Reuse) -> bool:
     """Whether both losses pass through one more network, as both of a GAN's do through the discriminator."""
-    others = {leaf.identity for leaf in reuse.other_leaves} - {leaf.identity for leaf in reuse.sources}
+    others = {leaf.identity for leaf in reuse.other_leaves} - {
+        leaf.identity for leaf in reuse.sources
+    }
     return bool(others & reuse.scene.history.leaves_of(reuse.earlier))

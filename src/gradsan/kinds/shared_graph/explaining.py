@@ -11,9 +11,13 @@ from gradsan.model.finding import Finding, Fix
 from gradsan.model.site import innermost
 from gradsan.model.words import quoted, size
 
-_OVERWRITES = "retain_graph=True: the step between the calls overwrites weights that the graph saved."
+_OVERWRITES = (
+    "retain_graph=True: the step between the calls overwrites weights that the graph saved."
+)
 _MIXES = "retain_graph=True: the gradient of one loss would be added to weights that the other is meant to train."
-_TRAINS_NOTHING = "retain_graph=True: the error would go, but a gradient in the loss would train nothing."
+_TRAINS_NOTHING = (
+    "retain_graph=True: the error would go, but a gradient in the loss would train nothing."
+)
 _AVOID = {
     Situation.REENTRANT_CHECKPOINT: (
         "retain_graph=True: it does not reach the backward pass that a checkpoint runs by itself."
@@ -39,9 +43,15 @@ _MUCH_MEMORY = 8 * 2**20
 def finding(reuse: NamedReuse, saved: deciding.Saved) -> Finding:
     first, second = reuse.earlier, reuse.scene.call
     values, names = reuse.values(carried=False), reuse.aliases(carried=False)
-    callers = f"two {first.api} calls" if first.api == second.api else f"{first.api} and {second.api}"
-    result = reuse.finding("shared-graph", f"{callers} both go through the graph of {quoted(names)}", values, names)
-    result.why = "The first call frees the tensors that the graph saved, and the second one needs them."
+    callers = (
+        f"two {first.api} calls" if first.api == second.api else f"{first.api} and {second.api}"
+    )
+    result = reuse.finding(
+        "shared-graph", f"{callers} both go through the graph of {quoted(names)}", values, names
+    )
+    result.why = (
+        "The first call frees the tensors that the graph saved, and the second one needs them."
+    )
     situation = deciding.situation(reuse.observed)
     if situation is Situation.OTHER_CELL:
         _explain_cells(reuse, result)
@@ -79,24 +89,42 @@ def _explain_cells(reuse: NamedReuse, result: Finding) -> None:
     effect = "Each run then has a graph of its own. Gradients add up in .grad unless you zero them."
     summary = f"Run the code that computes {name} again first, or move it into this cell."
     result.fixes = [Fix("recompute", summary, effect), _retain(first)]
-    result.fixes[1].summary = "To differentiate the very same forward pass twice, keep its graph in the first call."
+    result.fixes[
+        1
+    ].summary = (
+        "To differentiate the very same forward pass twice, keep its graph in the first call."
+    )
 
 
 def _retain(first: Call) -> Fix:
     effect = "retain_graph=True is right here: the second call needs the same graph, with the same weights."
-    return Fix("retain", "Keep the graph in the first call.", effect, calls.retain(first.stack), changes="nothing")
+    return Fix(
+        "retain",
+        "Keep the graph in the first call.",
+        effect,
+        calls.retain(first.stack),
+        changes="nothing",
+    )
 
 
 def _create_graph(first: Call) -> Fix:
     effect = "The graph is kept, and the gradient gets a graph of its own, so the loss trains through it."
     patches = calls.create_graph(first.stack)
-    return Fix("create-graph", "Take the gradient with create_graph=True.", effect, patches, changes="gradients")
+    return Fix(
+        "create-graph",
+        "Take the gradient with create_graph=True.",
+        effect,
+        patches,
+        changes="gradients",
+    )
 
 
 def _sum(first: Call, second: Call) -> Fix:
     effect = "The gradients are the sum that two calls would give, and the shared part runs once."
     patches = calls.sum_losses(first.stack, second.stack, is_scaled=first.is_scaled)
-    return Fix("sum", "Add the losses and call backward() once.", effect, patches, changes="nothing")
+    return Fix(
+        "sum", "Add the losses and call backward() once.", effect, patches, changes="nothing"
+    )
 
 
 def _fixes(situation: Situation, reuse: NamedReuse, values: list[Value]) -> list[Fix]:
@@ -105,19 +133,28 @@ def _fixes(situation: Situation, reuse: NamedReuse, values: list[Value]) -> list
     own_weights = "Each loss then trains its own optimizer's weights."
     match situation:
         case Situation.REENTRANT_CHECKPOINT:
-            patches = calls.non_reentrant([stack for stack in list(reuse.scene.history.last_made) if stack])
+            patches = calls.non_reentrant(
+                [stack for stack in list(reuse.scene.history.last_made) if stack]
+            )
             effect = "One pass then covers everything, and the gradients are those of the model without checkpoints."
             summary = "Pass use_reentrant=False to checkpoint()."
             return [Fix("non-reentrant", summary, effect, patches, changes="nothing")]
         case Situation.UPDATED_AFTER_GRAD:
             summary = f"Compute {name} again after the update."
-            return [Fix("recompute", summary, "The second gradient is then that of the new values.")]
+            return [
+                Fix("recompute", summary, "The second gradient is then that of the new values.")
+            ]
         case Situation.GRADIENT_IN_LOSS:
             return [_create_graph(first)]
         case Situation.GRADIENT_MAY_GO_INTO_LOSS:
             create, retain = _create_graph(first), _retain(first)
-            create.summary = "If a loss is built from these derivatives, take them with create_graph=True."
-            retain.summary, retain.effect = "If they are only looked at, keep the graph in the first call.", ""
+            create.summary = (
+                "If a loss is built from these derivatives, take them with create_graph=True."
+            )
+            retain.summary, retain.effect = (
+                "If they are only looked at, keep the graph in the first call.",
+                "",
+            )
             return [create, retain]
         case Situation.GRADIENT_LOOKED_AT:
             create = _create_graph(first)
@@ -138,7 +175,9 @@ def _fixes(situation: Situation, reuse: NamedReuse, values: list[Value]) -> list
             return [Fix("detach", summary, own_weights)]
         case Situation.UPDATED_BETWEEN:
             summed = _sum(first, second)
-            summed.summary = "Add the losses, call backward() once, and step the optimizers after it."
+            summed.summary = (
+                "Add the losses, call backward() once, and step the optimizers after it."
+            )
             return [summed, recomputing(reuse, name)]
         case Situation.SHARED_TRUNK:
             return [recomputing(reuse, name)]
@@ -161,7 +200,9 @@ def recomputing(reuse: NamedReuse, name: str, also: Edits | None = None) -> Fix:
     edits = second_pass.after_update(first.stack, stepped, second.stack, shared, own)
     summary = f"Compute {name} again for the second loss, after the update."
     effect = "Each update then follows its own loss, at the current weights. It costs one more forward pass."
-    return Fix("recompute", summary, effect, intents.patches(edits + (also or [])), changes="gradients")
+    return Fix(
+        "recompute", summary, effect, intents.patches(edits + (also or [])), changes="gradients"
+    )
 
 
 def detaching(reuse: NamedReuse, values: list[Value]) -> list[Fix]:
@@ -170,8 +211,18 @@ def detaching(reuse: NamedReuse, values: list[Value]) -> list[Fix]:
     name = quoted([value.name for value in values], "the shared value")
     if deciding.is_untrained(reuse.observed):
         ways = [
-            [edit for value in values for store in detach.stores_of(value) for edit in detach.in_store(store, value)],
-            [edit for call in (first, second) for v in values for edit in detach.in_loss(v, reuse.users_for(call))],
+            [
+                edit
+                for value in values
+                for store in detach.stores_of(value)
+                for edit in detach.in_store(store, value)
+            ],
+            [
+                edit
+                for call in (first, second)
+                for v in values
+                for edit in detach.in_loss(v, reuse.users_for(call))
+            ],
         ]
         summary = f"Use {name} as a constant in both losses."
         effect = "No optimizer holds what it comes from, so no gradient that is used is lost."
@@ -179,9 +230,9 @@ def detaching(reuse: NamedReuse, values: list[Value]) -> list[Fix]:
     if (culprit := deciding.foreign_call(reuse.observed)) is None:
         return []
     users, spared = reuse.users_for(culprit), reuse.users_for(second if culprit is first else first)
-    edits: Edits = [edit for value in values for edit in detach.in_loss(value, users, spared) if edit]
+    edits: Edits = [
+        edit for value in values for edit in detach.in_loss(value, users, spared) if edit
+    ]
     summary = f"Detach {name} in the loss of the call at {innermost(culprit.stack)}."
-    effect = (
-        "That loss belongs to another optimizer. It then trains only its own weights, and the other loss is unchanged."
-    )
+    effect = "That loss belongs to another optimizer. It then trains only its own weights, and the other loss is unchanged."
     return [Fix("detach", summary, effect, intents.patches(edits), changes="one-loss")]

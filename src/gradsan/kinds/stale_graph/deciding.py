@@ -28,19 +28,31 @@ class StaleValues:
         """The calls whose graph gains a step each time, which makes comparing ever dearer."""
 
     def used_by(self, call: Call, seen: Context) -> Iterator[tuple[Cause, Reuse]]:
-        if not call.reruns or (call.library or "").startswith("torch.") or call.stack in self.growing:
+        if (
+            not call.reruns
+            or (call.library or "").startswith("torch.")
+            or call.stack in self.growing
+        ):
             return
         if (key := (call.stack, len(seen.history.last_made))) not in self.compared:
             self.compared.add(key)
-            seen.walk_in(call.step + 1)  # the leaves are compared from now on, so a verdict takes one more step
+            seen.walk_in(
+                call.step + 1
+            )  # the leaves are compared from now on, so a verdict takes one more step
         for stale in seen.stale_nodes():
-            if self._unreported(seen.scene(named=False), stale) and not seen.scene().plan().fails:  # else it will raise
+            if (
+                self._unreported(seen.scene(named=False), stale) and not seen.scene().plan().fails
+            ):  # else it will raise
                 yield from self._causes(self._unreported(seen.scene(), stale))
 
     def _unreported(self, scene: Scene, stale: StaleNodes) -> Reuse | None:
         graph = scene.graph
         affected = set(graph.above(graph.nodes[i] for i in stale.leaves))
-        nodes = [node for i in stale.nodes if (node := graph.nodes[i]) in affected and node.stack not in self.reported]
+        nodes = [
+            node
+            for i in stale.nodes
+            if (node := graph.nodes[i]) in affected and node.stack not in self.reported
+        ]
         return Reuse(scene, stale.earlier, nodes) if nodes else None
 
     def _causes(self, reuse: Reuse | None) -> Iterator[tuple[Cause, Reuse]]:
@@ -48,7 +60,10 @@ class StaleValues:
             return
         self.reported.update(node.stack for node in reuse.spent)
         # A cast that outlives its step, with no variable holding it, is in autocast's cache.
-        if all(node.op == "ToCopy" and not (node.holders or node.earlier_holders) for node in reuse.frontier):
+        if all(
+            node.op == "ToCopy" and not (node.holders or node.earlier_holders)
+            for node in reuse.frontier
+        ):
             yield Cause.AUTOCAST_CACHE, reuse
         elif reuse.across_steps and reuse.is_remade and not reuse.root_is_spent:
             self.growing.add(reuse.scene.call.stack)

@@ -15,10 +15,16 @@ def finding(cause: Cause, found: Reuse) -> Finding:
     reuse = NamedReuse(found)
     carried = cause is Cause.CARRIED
     values, names = reuse.values(carried=carried), reuse.aliases(carried=carried)
-    message = f"{quoted(names)} is used again after the weights that it was computed from have changed"
-    result = reuse.finding("stale-graph", message, values, names, "retained" if reuse.earlier.retains else "ran")
+    message = (
+        f"{quoted(names)} is used again after the weights that it was computed from have changed"
+    )
+    result = reuse.finding(
+        "stale-graph", message, values, names, "retained" if reuse.earlier.retains else "ran"
+    )
     result.severity = "warning"
-    result.why = "Nothing computes it again, so its value and its gradient are those of the old weights."
+    result.why = (
+        "Nothing computes it again, so its value and its gradient are those of the old weights."
+    )
     dropped = calls.drop_retain(calls.call_at(reuse.earlier.stack))
     rule = carried_state.fixes if carried else computed_once.recomputing
     result.fixes = rule(reuse, values, [dropped] if dropped else None)
@@ -29,8 +35,13 @@ def finding(cause: Cause, found: Reuse) -> Finding:
 
 
 def _as_autocast_cache(result: Finding, call: Call) -> Finding:
-    result.names, result.message = [], "autocast goes on using its copies of the weights after those have changed"
-    result.why = "autocast casts each weight once and keeps the copy until its outermost block ends."
+    result.names, result.message = (
+        [],
+        "autocast goes on using its copies of the weights after those have changed",
+    )
+    result.why = (
+        "autocast casts each weight once and keeps the copy until its outermost block ends."
+    )
     summary = "Enter autocast inside the loop, around the forward pass only."
     patches = intents.patches(contexts.enter_in_each_step(call.stack, "autocast"))
     effect = "Each step then computes with the current weights."

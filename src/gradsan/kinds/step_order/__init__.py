@@ -76,7 +76,9 @@ class StepOrder(Detector):
             for found in self.order.call_ends(call, seen):
                 yield from _suspect(found, seen)
 
-    def on_event(self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context) -> Iterable[Verdict]:
+    def on_event(
+        self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context
+    ) -> Iterable[Verdict]:
         if misstep := self.order.note(event, seen):
             yield explaining.of_misstep(misstep, seen)
         if isinstance(event, Update) and not event.before:
@@ -108,7 +110,10 @@ def _suspect(found: NoStep, seen: Context) -> Iterable[Verdict]:
         if history.ledger.last("read", found.leaves) > found.call.index:
             return True
         states = now.leaves()
-        return any(states[key].has_moved and states[key].still_since > step for key in found.leaves & states.keys())
+        return any(
+            states[key].has_moved and states[key].still_since > step
+            for key in found.leaves & states.keys()
+        )
 
     finding = explaining.of_no_step(found, places, seen.history)
     yield Provisional(finding, unless=is_disproved, awaits_turn=True)

@@ -22,7 +22,11 @@ def _optimizer(cycle: Cycle) -> list[str]:
     call = files.node_at(cycle.update.site)
     calls = [*cycle.calls, *(wipe.call for wipe in cycle.wipes)]
     is_scaled = any(one.is_scaled for one in calls)
-    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "step"):
+    if not (
+        isinstance(call, ast.Call)
+        and isinstance(call.func, ast.Attribute)
+        and call.func.attr == "step"
+    ):
         return []
     return [syntax.text(call.args[0] if is_scaled and call.args else call.func.value)]
 
@@ -30,12 +34,20 @@ def _optimizer(cycle: Cycle) -> list[str]:
 def of_misstep(misstep: Misstep, seen: Context) -> Finding:
     cycle, problem = misstep.cycle, misstep.problem
     if problem == "never cleared":
-        return _never_cleared(cycle, parameters.layer_names(cycle.carried, seen.places(cycle.carried)))
+        return _never_cleared(
+            cycle, parameters.layer_names(cycle.carried, seen.places(cycle.carried))
+        )
     if problem == "thrown away":
         return _thrown_away(cycle, misstep.wipes)
     if misstep.other_call:
-        return _foreign(cycle, misstep.other_call, parameters.layer_names(cycle.leaves, seen.places(cycle.leaves)))
-    return _empty_step(cycle, is_step_early=problem == "too early", is_late=problem == "empty of late")
+        return _foreign(
+            cycle,
+            misstep.other_call,
+            parameters.layer_names(cycle.leaves, seen.places(cycle.leaves)),
+        )
+    return _empty_step(
+        cycle, is_step_early=problem == "too early", is_late=problem == "empty of late"
+    )
 
 
 def of_no_step(found: NoStep, places: dict[int, Place], history: History) -> Finding:
@@ -45,10 +57,18 @@ def of_no_step(found: NoStep, places: dict[int, Place], history: History) -> Fin
         return _never_steps(built.stack if built else (), found.call, layers)
     names = naming.assigned_names(built.stack) if built else []
     site = found.last_update.site
-    message = f"{_whose(layers)} is no longer updated, though backward() goes on filling its gradients"
+    message = (
+        f"{_whose(layers)} is no longer updated, though backward() goes on filling its gradients"
+    )
     if len(layers) != 1:
-        message = "the weights are no longer updated, though backward() goes on filling their gradients"
-    fix = Fix("reorder", "Find out why this line is no longer reached.", "The weights then follow their gradients.")
+        message = (
+            "the weights are no longer updated, though backward() goes on filling their gradients"
+        )
+    fix = Fix(
+        "reorder",
+        "Find out why this line is no longer reached.",
+        "The weights then follow their gradients.",
+    )
     events = [event("stepped", site, remark="in earlier steps"), _filled(found.call)]
     why = "backward() only fills .grad. No weight has changed since the updates stopped."
     return _finding(message, names + layers, events, site, why, fix)
@@ -58,12 +78,18 @@ def without_backward(update: Update) -> Finding:
     names = _optimizer(Cycle(update, set(), []))
     step = f"`{names[0]}.step()`" if names else "step()"
     message = f"{step} never has gradients to follow: backward() is never called"
-    fix = Fix("reorder", "Call loss.backward(), with its parentheses, before step().", "The weights then learn.")
+    fix = Fix(
+        "reorder",
+        "Call loss.backward(), with its parentheses, before step().",
+        "The weights then learn.",
+    )
     why = "It is backward() that fills .grad. step() leaves a weight without a gradient as it is."
     return _finding(message, names, [event("stepped", update.site)], update.site, why, fix)
 
 
-def _finding(message: str, names: list[str], events: list[Event], origin: Site | None, why: str, fix: Fix) -> Finding:
+def _finding(
+    message: str, names: list[str], events: list[Event], origin: Site | None, why: str, fix: Fix
+) -> Finding:
     trigger = next((one.site for one in reversed(events) if one.label == "filled"), None)
     return Finding("step-order", message, "warning", names, origin, trigger, [fix], events, why)
 
@@ -82,14 +108,21 @@ def _whose(layers: list[str]) -> str:
 
 def _never_cleared(cycle: Cycle, layers: list[str]) -> Finding:
     names, calls = _optimizer(cycle), cycle.calls
-    summary = f"Call {names[0]}.zero_grad() once for each step." if names else "Call zero_grad() once for each step."
+    summary = (
+        f"Call {names[0]}.zero_grad() once for each step."
+        if names
+        else "Call zero_grad() once for each step."
+    )
     if cycle.update.optimizer == BY_HAND:
         summary = "Set .grad to None after each update."
     single = calls[-1] if len({call.stack for call in calls}) == len(calls) else None
     step = cycle.update.site
     ways = [updates.clear_by_hand(step)] if cycle.update.optimizer == BY_HAND else []
     for name in names:
-        ways += [updates.clear_before(single.stack if single else (), step, name), updates.clear_after(step, name)]
+        ways += [
+            updates.clear_before(single.stack if single else (), step, name),
+            updates.clear_after(step, name),
+        ]
     fix = Fix(
         "zero-grad",
         summary,
@@ -99,7 +132,9 @@ def _never_cleared(cycle: Cycle, layers: list[str]) -> Finding:
     )
     message = f"the gradients of {_whose(layers)} are not cleared, so each step also follows the earlier ones"
     why = "backward() adds to .grad, and step() leaves it as it is."
-    return _finding(message, names + layers, [_filled(calls[-1]), _stepped(cycle)], cycle.update.site, why, fix)
+    return _finding(
+        message, names + layers, [_filled(calls[-1]), _stepped(cycle)], cycle.update.site, why, fix
+    )
 
 
 def _cleared(wipe: Wipe) -> list[Event]:
@@ -110,17 +145,38 @@ def _empty_step(cycle: Cycle, *, is_step_early: bool, is_late: bool = False) -> 
     wipe, step = cycle.wipes[-1], cycle.update.site
     cleared, names = _cleared(wipe), _optimizer(cycle)
     if is_step_early or not cleared:
-        origin, problem, summary = step, "it comes before backward()", "Call step() after backward()."
+        origin, problem, summary = (
+            step,
+            "it comes before backward()",
+            "Call step() after backward().",
+        )
         problem = problem if is_step_early else "they are cleared between backward() and step()"
-        edits = updates.move(step, innermost(wipe.call.stack), after_clipping=True) if is_step_early else [None]
+        edits = (
+            updates.move(step, innermost(wipe.call.stack), after_clipping=True)
+            if is_step_early
+            else [None]
+        )
     else:
         origin, problem = cleared[0].site, "zero_grad() comes between backward() and step()"
-        summary, edits = "Call zero_grad() after step(), or before backward().", updates.move(origin, step)
-    fix = Fix("reorder", summary, "The weights then follow their gradients.", intents.patches(edits), changes="updates")
+        summary, edits = (
+            "Call zero_grad() after step(), or before backward().",
+            updates.move(origin, step),
+        )
+    fix = Fix(
+        "reorder",
+        summary,
+        "The weights then follow their gradients.",
+        intents.patches(edits),
+        changes="updates",
+    )
     when = "no longer" if is_late else "never"
-    message = f"{f'`{names[0]}.step()`' if names else 'step()'} {when} has gradients to follow: {problem}"
+    message = (
+        f"{f'`{names[0]}.step()`' if names else 'step()'} {when} has gradients to follow: {problem}"
+    )
     why = "Each gradient is cleared before any step has used it, so nothing is learned."
-    return _finding(message, names, [_filled(wipe.call), *cleared, _stepped(cycle)], origin, why, fix)
+    return _finding(
+        message, names, [_filled(wipe.call), *cleared, _stepped(cycle)], origin, why, fix
+    )
 
 
 def _thrown_away(cycle: Cycle, wipes: list[Wipe]) -> Finding:
@@ -136,7 +192,14 @@ def _thrown_away(cycle: Cycle, wipes: list[Wipe]) -> Finding:
     )
     message = f"zero_grad() throws away {len(wipes)} of the {count(total, 'gradient')} that each step should add up"
     events = [_filled(wipes[-1].call), *cleared, _filled(cycle.calls[-1]), _stepped(cycle)]
-    return _finding(message, _optimizer(cycle), events, origin, "Only the last backward() before a step counts.", fix)
+    return _finding(
+        message,
+        _optimizer(cycle),
+        events,
+        origin,
+        "Only the last backward() before a step counts.",
+        fix,
+    )
 
 
 def _foreign(cycle: Cycle, call: Call, layers: list[str]) -> Finding:
@@ -146,15 +209,20 @@ def _foreign(cycle: Cycle, call: Call, layers: list[str]) -> Finding:
         "zero-grad",
         summary,
         "The step then follows its own loss only.",
-        intents.patches(*(updates.clear_before(own.stack, cycle.update.site, name) for name in names)),
+        intents.patches(
+            *(updates.clear_before(own.stack, cycle.update.site, name) for name in names)
+        ),
         changes="gradients",
     )
-    message = (
-        f"the step of {_whose(layers)} also follows the loss at {innermost(call.stack)}, which is another optimizer's"
-    )
+    message = f"the step of {_whose(layers)} also follows the loss at {innermost(call.stack)}, which is another optimizer's"
     why = "backward() fills the .grad of every network that the loss goes through, and that one was not cleared since."
     return _finding(
-        message, names + layers, [_filled(call), _filled(own), _stepped(cycle)], cycle.update.site, why, fix
+        message,
+        names + layers,
+        [_filled(call), _filled(own), _stepped(cycle)],
+        cycle.update.site,
+        why,
+        fix,
     )
 
 

@@ -56,7 +56,9 @@ class Conversions:
 
     def trained_by(self, call: Call, seen: Context) -> Iterator[Converted]:
         for replica, converted in list(self._first.items()):
-            wrappers = [one for one in seen.history.replicas if not converted.leaves.isdisjoint(one.names)]
+            wrappers = [
+                one for one in seen.history.replicas if not converted.leaves.isdisjoint(one.names)
+            ]
             if wrappers[-1:] != [replica]:  # it was wrapped anew
                 del self._first[replica]
             elif call.accumulates and converted.leaves & (call.leaves or frozenset()):
@@ -65,4 +67,8 @@ class Conversions:
 
 
 def _is_trained(leaves: frozenset[int], seen: Context) -> bool:
-    return any(leaf.optimizers & seen.history.stepping for key, leaf in seen.leaves().items() if key in leaves)
+    return any(
+        leaf.optimizers & seen.history.stepping
+        for key, leaf in seen.leaves().items()
+        if key in leaves
+    )

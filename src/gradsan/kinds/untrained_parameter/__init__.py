@@ -114,7 +114,9 @@ class UntrainedParameter(Detector):
             step = now.history.step
             leaves = now.leaves(wait=now.ending is not None)
             # A leaf can be looked at only while the program has it. The more leaves, the dearer each look.
-            now.walk_in(step + 1 + (step - raised_at) * max(len(leaves), _FEW_LEAVES) // (16 * _FEW_LEAVES))
+            now.walk_in(
+                step + 1 + (step - raised_at) * max(len(leaves), _FEW_LEAVES) // (16 * _FEW_LEAVES)
+            )
             leaf = leaves.get(first.identity)
             if first.identity in now.history.explained:
                 return True
@@ -123,7 +125,9 @@ class UntrainedParameter(Detector):
             was_reached = not first.has_gradient and (leaf.first_step or leaf.has_gradient)
             return bool(leaf.changed or was_reached or not leaf.requires_grad)
 
-        is_plain = fault.cause == "idle" and (fault.group.is_hidden or census.has_orphans) and is_closed
+        is_plain = (
+            fault.cause == "idle" and (fault.group.is_hidden or census.has_orphans) and is_closed
+        )
         return Provisional(finding, likely=is_plain, unless=is_disproved, awaits_turn=not is_plain)
 
     def _find_standstill(self, audit: Audit, seen: Context) -> Iterable[Verdict]:

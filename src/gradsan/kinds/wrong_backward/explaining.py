@@ -24,13 +24,19 @@ def refused(failure: BadGradients, seen: Context) -> Finding:
         summary += ". Where an argument needs no gradient, return None in its place."
     elif failure.shapes:
         problem = f"returns a gradient of shape {failure.shapes[1]} for {argument}, which has {failure.shapes[0]}"
-        summary = "Give each gradient the shape of its argument, and return them in the order of forward."
+        summary = (
+            "Give each gradient the shape of its argument, and return them in the order of forward."
+        )
     else:
         problem = f"returns a gradient that does not fit {argument}"
         summary = "Return the gradients in the order of forward's arguments, with None for those that are no tensor."
     result = _finding(function, problem, summary)
     result.severity, result.trigger = "error", innermost(scene.call.stack)
-    result.events = [event("applied", failure.node.site), *result.events, call_event("failed", scene)]
+    result.events = [
+        event("applied", failure.node.site),
+        *result.events,
+        call_event("failed", scene),
+    ]
     result.why = "PyTorch hands each returned gradient to the argument in the same place."
     result.picture = faults.wrong_gradients(parameters.with_names(scene, seen), failure.node)
     return result
@@ -55,12 +61,31 @@ def mismatched(found: WrongGradient) -> Finding:
 
 
 def _argument(function: CustomFunction, position: int) -> str:
-    return f"`{function.arguments[position]}`" if position < len(function.arguments) else f"argument {position + 1}"
+    return (
+        f"`{function.arguments[position]}`"
+        if position < len(function.arguments)
+        else f"argument {position + 1}"
+    )
 
 
 def _finding(function: CustomFunction, problem: str, summary: str) -> Finding:
     origin = function.returns[-1] if function.returns else None
-    result = Finding("wrong-backward", f"`{function.name}.backward` {problem}", "warning", [function.name], origin)
-    result.events, result.evidence = [event("returned", origin)], "inferred" if len(function.returns) > 1 else None
-    result.fixes = [Fix("correct-backward", summary, "All that comes before the Function then gets its true gradient.")]
+    result = Finding(
+        "wrong-backward",
+        f"`{function.name}.backward` {problem}",
+        "warning",
+        [function.name],
+        origin,
+    )
+    result.events, result.evidence = (
+        [event("returned", origin)],
+        "inferred" if len(function.returns) > 1 else None,
+    )
+    result.fixes = [
+        Fix(
+            "correct-backward",
+            summary,
+            "All that comes before the Function then gets its true gradient.",
+        )
+    ]
     return result

@@ -78,7 +78,9 @@ class WrongMode(Detector):
         self.updates = EvalUpdates()
         self.dropping: set[Stack] = set()
 
-    def on_event(self, event: CallInEvalMode | DropoutInEvalMode | Update, seen: Context) -> Iterable[Verdict]:
+    def on_event(
+        self, event: CallInEvalMode | DropoutInEvalMode | Update, seen: Context
+    ) -> Iterable[Verdict]:
         if isinstance(event, DropoutInEvalMode):
             if is_unmeant(event) and event.stack[:1] not in self.dropping:
                 self.dropping.add(event.stack[:1])
@@ -87,6 +89,10 @@ class WrongMode(Detector):
             if self.updates.note_call(event):
                 seen.walk_in(seen.history.step + 1)
         elif self.updates.pending:
-            held = {key for key, gradient in seen.gradients().items() if event.optimizer in gradient.optimizers}
+            held = {
+                key
+                for key, gradient in seen.gradients().items()
+                if event.optimizer in gradient.optimizers
+            }
             for found in self.updates.note_update(event, held):
                 yield explaining.of_training(found)

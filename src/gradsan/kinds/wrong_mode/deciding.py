@@ -50,7 +50,9 @@ class EvalUpdates:
         """`held` are the optimizer's leaves. An attack or a saliency map also calls backward, but steps no weight."""
         found = []
         for event in list(self.pending):
-            if event.call.index + 1 == update.before and held & event.mode.leaves & (event.call.leaves or frozenset()):
+            if event.call.index + 1 == update.before and held & event.mode.leaves & (
+                event.call.leaves or frozenset()
+            ):
                 self.pending.remove(event)
                 line = event.mode.stack[:1]
                 self._updates[line] += 1

@@ -26,24 +26,35 @@ _CURES = {
 
 def of_training(found: CallInEvalMode) -> Finding:
     switch = files.node_at(innermost(found.mode.stack))
-    model = switch.func.value if isinstance(switch, ast.Call) and isinstance(switch.func, ast.Attribute) else None
+    model = (
+        switch.func.value
+        if isinstance(switch, ast.Call) and isinstance(switch.func, ast.Attribute)
+        else None
+    )
     names = [syntax.text(model)] if model else []
     subject = f"`{names[0]}`" if names else "the model"
     origin, trigger = innermost(found.mode.stack), innermost(found.call.stack)
     message = f"{subject} goes on training in the eval mode that a validation left behind"
     result = Finding("wrong-mode", message, names=names, origin=origin, trigger=trigger)
-    result.events = [event("switched", origin, point=True), event("trained", trigger, found.call.step)]
+    result.events = [
+        event("switched", origin, point=True),
+        event("trained", trigger, found.call.step),
+    ]
     result.why = f"Eval mode lasts until train() is called. Until then, {listing(found.layers)} act as in a validation."
     patches = intents.patches(_train_in_each_step(found, model))
     summary = "Call train() again before training goes on."
     changes = "updates" if found.mode.trained_by else "model"  # else even the first loss is another
-    result.fixes = [Fix("set-mode", summary, "Every step then trains alike.", patches, changes=changes)]
+    result.fixes = [
+        Fix("set-mode", summary, "Every step then trains alike.", patches, changes=changes)
+    ]
     return result
 
 
 def _train_in_each_step(found: CallInEvalMode, model: ast.expr | None) -> Edits:
     """Not right after the validation: the code that follows the last one may count on eval mode."""
-    if model is None or not found.mode.was_uniform:  # train() would also wake the parts that were frozen on purpose
+    if (
+        model is None or not found.mode.was_uniform
+    ):  # train() would also wake the parts that were frozen on purpose
         return [None]
     name = syntax.text(model)
     for call in syntax.nodes_at(found.call.stack):
@@ -68,7 +79,9 @@ def of_dropout(found: DropoutInEvalMode) -> Finding:
 def _follow_mode(call: ast.AST | None, way: str) -> Edits:
     method = call and syntax.scope(call)
     if not (
-        isinstance(method, syntax.Function) and isinstance(syntax.parent(method), ast.ClassDef) and method.args.args
+        isinstance(method, syntax.Function)
+        and isinstance(syntax.parent(method), ast.ClassDef)
+        and method.args.args
     ):
         return [None]
     training = f"{method.args.args[0].arg}.training"

@@ -60,4 +60,8 @@ class ZeroGradient(Detector):
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         for flat in self.slopes.flat_ops(call, seen):
-            yield Provisional(explaining.finding(flat, seen), unless=flat.is_disproved, awaits_turn=flat.awaits_turn)
+            yield Provisional(
+                explaining.finding(flat, seen),
+                unless=flat.is_disproved,
+                awaits_turn=flat.awaits_turn,
+            )

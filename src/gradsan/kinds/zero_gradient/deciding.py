@@ -62,8 +62,14 @@ class Slopes:
             graph = seen.scene(named=False).graph
             # Those that a backward pass made are part of a derivative's formula.
             passes = [other for other in seen.history.calls if other.creates]
-            flat = {sequence for sequence in call.flat if not any(other.has_made(sequence) for other in passes)}
-            reached = graph.below(graph.root_nodes, lambda node: node.sequence not in flat or bool(node.leaf))
+            flat = {
+                sequence
+                for sequence in call.flat
+                if not any(other.has_made(sequence) for other in passes)
+            }
+            reached = graph.below(
+                graph.root_nodes, lambda node: node.sequence not in flat or bool(node.leaf)
+            )
             self._sloped.update(node.leaf.identity for node in reached if node.leaf)
             for node in reached:
                 if node.sequence in flat and not node.leaf:
@@ -83,10 +89,16 @@ class Slopes:
             is_weight = leaf.optimizers or (leaf.is_parameter and not history.optimizers)
             if leaf.requires_grad and is_weight:
                 weights.append(leaf)
-        if isinstance(op, Cut):  # its input may be kept up to date in some other way, as a codebook is
+        if isinstance(
+            op, Cut
+        ):  # its input may be kept up to date in some other way, as a codebook is
             weights = [leaf for leaf in weights if not leaf.changed and not _is_a_copy(leaf, seen)]
             if not _feeds_a_layer(op, seen):
-                busy = {number for key in self._sloped & states.keys() for number in states[key].optimizers}
+                busy = {
+                    number
+                    for key in self._sloped & states.keys()
+                    for number in states[key].optimizers
+                }
                 weights = [leaf for leaf in weights if leaf.optimizers.isdisjoint(busy)]
         if not weights:
             return []

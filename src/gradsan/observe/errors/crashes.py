@@ -19,8 +19,12 @@ from gradsan.observe.heap import holders, members
 from gradsan.observe.recorder import Recorder
 
 _MOST_SUSPECTS = 2000
-_WAITING = re.compile(r"Expected to have finished reduction.*did not receive grad for rank \d+: ([\d ]+)", re.DOTALL)
-_ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinity|finite)\b|between 0 and 1|found invalid values", re.IGNORECASE)
+_WAITING = re.compile(
+    r"Expected to have finished reduction.*did not receive grad for rank \d+: ([\d ]+)", re.DOTALL
+)
+_ABOUT_NAN = re.compile(
+    r"\b(nans?|infs?|infinity|finite)\b|between 0 and 1|found invalid values", re.IGNORECASE
+)
 
 
 def _is_inner(tensor: torch.Tensor) -> bool:
@@ -45,10 +49,18 @@ _REFUSALS: list[tuple[str, Refusal, Callable[[torch.Tensor], bool]]] = [
     ("refusing to serialize non-leaf tensor", "pickle", _is_inner),
     ("Inference tensors cannot be saved", "inference", torch.Tensor.is_inference),
     ("inference tensor outside InferenceMode", "inference", torch.Tensor.is_inference),
-    ("implicitly created only for scalar", "non-scalar", lambda tensor: tensor.requires_grad and tensor.numel() != 1),
+    (
+        "implicitly created only for scalar",
+        "non-scalar",
+        lambda tensor: tensor.requires_grad and tensor.numel() != 1,
+    ),
     ("can't optimize a non-leaf Tensor", "optimizer", _is_inner),
     ("only change requires_grad flags of leaf variables", "flag", _is_inner),
-    ("out=... arguments don't support automatic differentiation", "out", lambda tensor: tensor.requires_grad),
+    (
+        "out=... arguments don't support automatic differentiation",
+        "out",
+        lambda tensor: tensor.requires_grad,
+    ),
 ]
 
 
@@ -70,7 +82,9 @@ def entries(error: BaseException) -> list[TracebackType]:
 
 
 def stack_of(error: BaseException) -> Stack:
-    own = [entry for entry in entries(error) if stacks.is_users_frame(entry.tb_frame)][: stacks.DEEPEST]
+    own = [entry for entry in entries(error) if stacks.is_users_frame(entry.tb_frame)][
+        : stacks.DEEPEST
+    ]
     return tuple(stacks.site_at(entry.tb_frame.f_code, entry.tb_lasti) for entry in own)
 
 
@@ -86,16 +100,24 @@ def describe(error: BaseException, recorder: Recorder) -> Escaped | None:
         if words in message:
             return Refused(stack, refusal, _suspects(error, fits, recorder))
     if waiting := _WAITING.search(message):
-        owners = [id(members.frame_variables(entry.tb_frame).get("self")) for entry in entries(error)[:3]]
+        owners = [
+            id(members.frame_variables(entry.tb_frame).get("self")) for entry in entries(error)[:3]
+        ]
         for replica in reversed(recorder.history.replicas):
             if replica.identity in owners:
                 leaves, indices = list(replica.names), map(int, waiting[1].split())
                 return Unreduced(stack, replica, [leaves[i] for i in indices if i < len(leaves)])
     births = recorder.tracer.births
-    return NonFiniteInput(stack, births.latest) if births and births.latest and _ABOUT_NAN.search(message) else None
+    return (
+        NonFiniteInput(stack, births.latest)
+        if births and births.latest and _ABOUT_NAN.search(message)
+        else None
+    )
 
 
-def _suspects(error: BaseException, fits: Callable[[torch.Tensor], bool], recorder: Recorder) -> list[Suspect]:
+def _suspects(
+    error: BaseException, fits: Callable[[torch.Tensor], bool], recorder: Recorder
+) -> list[Suspect]:
     found: dict[int, Suspect] = {}
     for entry in entries(error):
         if found or stacks.is_users_frame(entry.tb_frame):
@@ -123,12 +145,23 @@ def _loaded_names(error: BaseException) -> set[str]:
     code = entry.tb_frame.f_code
     site = stacks.site_at(code, entry.tb_lasti)
     lines = range(site.line, (site.end_line or site.line) + 1)
-    offsets = {offset for start, stop, line in code.co_lines() if line in lines for offset in range(start, stop)}
+    offsets = {
+        offset
+        for start, stop, line in code.co_lines()
+        if line in lines
+        for offset in range(start, stop)
+    }
     names: set[str] = set()
     for instruction in dis.get_instructions(code):
-        if instruction.offset in offsets and "LOAD" in instruction.opname and "CONST" not in instruction.opname:
+        if (
+            instruction.offset in offsets
+            and "LOAD" in instruction.opname
+            and "CONST" not in instruction.opname
+        ):
             # Since Python 3.13 one instruction can load two variables.
-            loaded = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+            loaded = (
+                instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+            )
             names.update(name for name in loaded if type(name) is str)
     return names
 
@@ -142,10 +175,17 @@ def _suspect(tensor: torch.Tensor, recorder: Recorder) -> Suspect:
     if tensor.is_inference() and (memory := nodes.memory_of(tensor)) is not None:
         found.made = recorder.tracer.ops.inference.get(memory, ())
     elif node is not None:
-        found.made, found.op = record.stack if (record := record_of(node)) else (), op_of(node.name())
+        found.made, found.op = (
+            record.stack if (record := record_of(node)) else (),
+            op_of(node.name()),
+        )
     if base.requires_grad and base.grad_fn is None:
         found.is_weight = isinstance(base, torch.nn.Parameter) or base.grad is not None
-        flags = [flag for flag in history.traced(RequiresGrad) if flag.identity == id(base) and flag.enabled]
+        flags = [
+            flag
+            for flag in history.traced(RequiresGrad)
+            if flag.identity == id(base) and flag.enabled
+        ]
         made = history.parameters.get(id(base)) if isinstance(base, torch.nn.Parameter) else None
         found.leaf_made = made.stack if made else flags[-1].stack if flags else ()
     return found

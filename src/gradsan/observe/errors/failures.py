@@ -32,7 +32,9 @@ from gradsan.observe.recorder import Recorder
 from gradsan.observe.trace.provenance import leaves_under, merged
 
 _NO_GRAPH = "does not require grad and does not have a grad_fn"
-_BAD_INPUT = re.compile(r"differentiated Tensors?.* (does not require grad|not have been used)|of the input tensors")
+_BAD_INPUT = re.compile(
+    r"differentiated Tensors?.* (does not require grad|not have been used)|of the input tensors"
+)
 _BAD_GRADIENTS = re.compile(
     r"[Ff]unction (?P<node>\w+) returned "
     r"(?:an incorrect number of gradients \(expected (?P<wanted>\d+), got (?P<got>\d+)"
@@ -66,10 +68,18 @@ def signature(error: RuntimeError, backward: Backward) -> object:
         for node in top
         for record in [record_of(node)]
     ]
-    return call.stack, call.cell, re.sub(r"\d+", "", str(error)), tuple(made), not top and call.traced
+    return (
+        call.stack,
+        call.cell,
+        re.sub(r"\d+", "", str(error)),
+        tuple(made),
+        not top and call.traced,
+    )
 
 
-def describe(error: RuntimeError, failed: FailedCall, recorder: Recorder, is_needed: Callable[[type], bool]) -> Failure:
+def describe(
+    error: RuntimeError, failed: FailedCall, recorder: Recorder, is_needed: Callable[[type], bool]
+) -> Failure:
     message, call = str(error), failed.backward.call
     if saves.FREED_MESSAGE in message:
         return FreedGraph(call)
@@ -87,7 +97,9 @@ def describe(error: RuntimeError, failed: FailedCall, recorder: Recorder, is_nee
 
 
 def _detached(failed: FailedCall, recorder: Recorder) -> Detached:
-    outputs = [one for one in failed.backward.request.outputs if not getattr(one, "requires_grad", True)]
+    outputs = [
+        one for one in failed.backward.request.outputs if not getattr(one, "requires_grad", True)
+    ]
     sources = merged([recorder.tracer.sources_of(one) for one in outputs])
     found = Detached(failed.backward.call, sources.cuts, sources.guessed, torch.is_grad_enabled())
     for link in failed.heap.tensors:
@@ -111,8 +123,12 @@ def _bad_gradients(said: re.Match[str], failed: FailedCall) -> Failure:
             if said["position"]:
                 found.position = int(said["position"]) - 1
             elif said["index"]:  # this one counts tensors only
-                wanted = [i for i, needed in enumerate(taken.live[node.index].needs_input_grad) if needed]
-                found.position = wanted[sum(one is not None for one in node.inputs[: int(said["index"])])]
+                wanted = [
+                    i for i, needed in enumerate(taken.live[node.index].needs_input_grad) if needed
+                ]
+                found.position = wanted[
+                    sum(one is not None for one in node.inputs[: int(said["index"])])
+                ]
             return found
     return Failure(call)
 
@@ -139,8 +155,14 @@ def _overwrite(failed: FailedCall, recorder: Recorder) -> Overwrite:
     own = [link for link in links if not link.is_inside(torch.optim.Optimizer)]
     found = Overwrite(scene.call, saver, save, [heap.holder(link) for link in own[:_MOST_HOLDERS]])
     held = recorder.optimizers.held().items()
-    found.optimizers = frozenset(n for n, some in held if any(nodes.storage_of(t)[0] == save.storage for t in some))
-    saved = [one for other, one in saves.read(failed.snapshot.live[saver.index]) if other == save and one is not None]
+    found.optimizers = frozenset(
+        n for n, some in held if any(nodes.storage_of(t)[0] == save.storage for t in some)
+    )
+    saved = [
+        one
+        for other, one in saves.read(failed.snapshot.live[saver.index])
+        if other == save and one is not None
+    ]
     tensors = saved + [link.value for link in links]
     found.recorded_write = _recorded_write(saver, tensors, Numbering(recorder.history))
     found.module_note = next(filter(None, map(_module_note, links)), "")
@@ -163,7 +185,9 @@ def _recorded_write(saver: Node, tensors: list[torch.Tensor], numbering: Numberi
 
 def _module_note(link: Link) -> str:
     owner = link.owner.value if link.owner else None
-    if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and members.attributes(owner).get("max_norm"):
+    if isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag) and members.attributes(
+        owner
+    ).get("max_norm"):
         return "An embedding with max_norm rescales its weight in place at every lookup."
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if distributed and type(link.label) is str and link.label.startswith("running_"):
@@ -174,7 +198,9 @@ def _module_note(link: Link) -> str:
 def _unused_input(failed: FailedCall, recorder: Recorder) -> Failure:
     call, heap = failed.backward.call, failed.heap
     tensors = [value for value in failed.backward.request.inputs if isinstance(value, torch.Tensor)]
-    missing = [t for t in tensors if not t.requires_grad] or [t for t in tensors if not failed.snapshot.find([t])]
+    missing = [t for t in tensors if not t.requires_grad] or [
+        t for t in tensors if not failed.snapshot.find([t])
+    ]
     if not missing:
         return Failure(call)
     tensor = missing[0]
@@ -182,4 +208,6 @@ def _unused_input(failed: FailedCall, recorder: Recorder) -> Failure:
     record = None if tensor.grad_fn is None else record_of(tensor.grad_fn)
     cuts = () if tensor.requires_grad else recorder.tracer.sources_of(tensor).cuts
     made = () if record is None else record.stack
-    return UnusedInput(call, id(tensor), held, made, tensor.requires_grad, leaves_under([tensor]), cuts)
+    return UnusedInput(
+        call, id(tensor), held, made, tensor.requires_grad, leaves_under([tensor]), cuts
+    )

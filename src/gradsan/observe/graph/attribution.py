@@ -11,7 +11,11 @@ from gradsan.observe.graph.records import Callers, record_of
 from gradsan.observe.graph.snapshot import Snapshot
 from gradsan.observe.heap.models import Models
 
-_OPS_OF_LAYERS = {"adaptiveavgpool": ("mean",), "flatten": ("view", "reshapealias"), "dropout": ("nativedropout",)}
+_OPS_OF_LAYERS = {
+    "adaptiveavgpool": ("mean",),
+    "flatten": ("view", "reshapealias"),
+    "dropout": ("nativedropout",),
+}
 
 
 def callers_of(taken: Snapshot, node: Node) -> Callers | None:
@@ -19,8 +23,12 @@ def callers_of(taken: Snapshot, node: Node) -> Callers | None:
 
 
 def seen_running(taken: Snapshot) -> list[nn.Module]:
-    chains = {callers.modules[:1] for node in taken.graph.nodes if (callers := callers_of(taken, node))}
-    return [module for chain in chains for reference in chain if (module := reference()) is not None]
+    chains = {
+        callers.modules[:1] for node in taken.graph.nodes if (callers := callers_of(taken, node))
+    }
+    return [
+        module for chain in chains for reference in chain if (module := reference()) is not None
+    ]
 
 
 def path_of(callers: Callers, models: Models, depth: int | None = None) -> ModulePath | None:
@@ -45,31 +53,65 @@ def _infer(graph: Graph, models: Models) -> None:
     """An op between two layers goes to a layer without parameters that fits it, or to the module around both."""
     order = sorted((node for node in graph.nodes if not node.leaf), key=lambda node: node.sequence)
     anchors = dict(_parameter_users(graph, models))
-    bare = [p for p, module in models.modules.items() if not [*module.children(), *module.parameters(recurse=False)]]
+    bare = [
+        p
+        for p, module in models.modules.items()
+        if not [*module.children(), *module.parameters(recurse=False)]
+    ]
     places = {path: i for i, path in enumerate(models.modules)}
 
     @cache
     def between(before: ModulePath | None, after: ModulePath | None, op: str) -> ModulePath | None:
         around = common_module([before, after]) if before is not None and after is not None else ()
-        near = [path for path in bare if any(path[:-1] == (end or ())[: len(path) - 1] for end in (before, after))]
+        near = [
+            path
+            for path in bare
+            if any(path[:-1] == (end or ())[: len(path) - 1] for end in (before, after))
+        ]
         ahead = places[before] if before is not None else -1
-        near.sort(key=lambda path: (path[:-1] != (before or ())[: len(path) - 1], -len(path), places[path] < ahead))
+        near.sort(
+            key=lambda path: (
+                path[:-1] != (before or ())[: len(path) - 1],
+                -len(path),
+                places[path] < ahead,
+            )
+        )
         if fitting := [path for path in near if _makes(models.modules[path], op)]:
-            return min(fitting, key=lambda path: near.index(path) if len(path) > len(around) else len(near))
-        if before is not None and isinstance(models.modules[before], nn.RNNCellBase) and op in _CELL_OPS:
+            return min(
+                fitting, key=lambda path: near.index(path) if len(path) > len(around) else len(near)
+            )
+        if (
+            before is not None
+            and isinstance(models.modules[before], nn.RNNCellBase)
+            and op in _CELL_OPS
+        ):
             return before
-        custom = [p for p in near if p[:-1] == around and not type(models.modules[p]).__module__.startswith("torch.")]
+        custom = [
+            p
+            for p in near
+            if p[:-1] == around and not type(models.modules[p]).__module__.startswith("torch.")
+        ]
         if before is None or after is None:
             return None
-        if isinstance(models.modules.get(around), nn.ModuleList | nn.Sequential):  # these compute nothing themselves
+        if isinstance(
+            models.modules.get(around), nn.ModuleList | nn.Sequential
+        ):  # these compute nothing themselves
             return before[: len(around) + 1] if len(before) > len(around) + 1 else around[:-1]
-        return custom[0] if len(custom) == 1 and before != after else around if around in places else None
+        return (
+            custom[0]
+            if len(custom) == 1 and before != after
+            else around
+            if around in places
+            else None
+        )
 
     before, gap = None, list[Node]()
     for node in [*order, None]:
         if node is None or node in anchors:
             after = anchors[node] if node else None
-            while after and gap and gap[-1].op in VIEW_OPS:  # a layer often starts by reshaping its input
+            while (
+                after and gap and gap[-1].op in VIEW_OPS
+            ):  # a layer often starts by reshaping its input
                 gap.pop().module = after
             if before and gap and gap[0].op in ("View", "UnsafeView"):
                 gap.pop(0).module = before
@@ -82,7 +124,9 @@ def _infer(graph: Graph, models: Models) -> None:
             gap.append(node)
 
 
-_CELL_OPS = frozenset({"Add", "Sub", "Mul", "Sigmoid", "Tanh", "UnsafeSplit", "UnsafeChunk", "ThnnFusedLstmCell"})
+_CELL_OPS = frozenset(
+    {"Add", "Sub", "Mul", "Sigmoid", "Tanh", "UnsafeSplit", "UnsafeChunk", "ThnnFusedLstmCell"}
+)
 
 
 def _makes(layer: nn.Module, op: str) -> bool:
@@ -101,4 +145,10 @@ def _parameter_users(graph: Graph, models: Models) -> Iterator[tuple[Node, Modul
             for user in graph.above([leaf], views.__contains__)[1:]:
                 # Tied weights: a lookup is the embedding's, and any other use the other layer's.
                 looks_up = user.op.startswith("Embedding")
-                yield user, min(paths, key=lambda path: isinstance(models.modules[path], nn.Embedding) != looks_up)
+                yield (
+                    user,
+                    min(
+                        paths,
+                        key=lambda path: isinstance(models.modules[path], nn.Embedding) != looks_up,
+                    ),
+                )

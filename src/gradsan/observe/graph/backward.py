@@ -49,18 +49,26 @@ class Backward:
         if not self.numbers:
             return
         call.inputs = frozenset(map(id, self.request.inputs))
-        call.leaves = frozenset(id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD)
+        call.leaves = frozenset(
+            id(node.variable) for node in self.running if type(node) is ACCUMULATE_GRAD
+        )
         call.depends = frozenset(map(id, self.leaves))
         call.flat = frozenset(map(Numbering(history).sequence, nodes.flat_among(self.running)))
         marked = [node.metadata for node in self.running if type(node) is not ACCUMULATE_GRAD]
-        call.cuts = frozenset(cut for metadata in marked if CUTS in metadata for cut in metadata[CUTS])
+        call.cuts = frozenset(
+            cut for metadata in marked if CUTS in metadata for cut in metadata[CUTS]
+        )
         earlier = {metadata[LAST_RUN] for metadata in marked if LAST_RUN in metadata}
         call.reruns = frozenset(other.stack for other in (*earlier, *self._may_have_run(history)))
 
     def note_freed(self, history: History) -> None:
         """A pass that fails has freed nodes of its own, which cannot be told from the others afterwards."""
         saving = (node for node in self.numbers if saves.may_save(type(node)))
-        freed = (node for node in saving if any(save.state is State.FREED for save, _ in saves.read(node)))
+        freed = (
+            node
+            for node in saving
+            if any(save.state is State.FREED for save, _ in saves.read(node))
+        )
         self.call.freed_before = frozenset(map(Numbering(history).sequence, freed))
 
     def _may_have_run(self, history: History) -> Iterator[Call]:
@@ -69,9 +77,14 @@ class Backward:
         if unwalked := [call for call in recent if call.retains and not call.was_walked]:
             inner = [node for node in self.running if type(node) is not ACCUMULATE_GRAD]
             numbering = Numbering(history)
-            ages = [(r.span.index if (r := record_of(node)) else -1, numbering.sequence(node)) for node in inner]
+            ages = [
+                (r.span.index if (r := record_of(node)) else -1, numbering.sequence(node))
+                for node in inner
+            ]
             born, sequence = min(ages, default=(self.call.index + 1, 0))
-            yield from (call for call in unwalked if born <= call.index and sequence <= call.top_sequence)
+            yield from (
+                call for call in unwalked if born <= call.index and sequence <= call.top_sequence
+            )
 
     @cached_property
     def running(self) -> list[LiveNode]:
@@ -83,7 +96,11 @@ class Backward:
             for other, _ in node.next_functions:
                 consumers.setdefault(other, []).append(node)
         wanted = [node for node in map(nodes.node_of, self.request.inputs) if node in self.numbers]
-        found = wanted if self.call.accumulates else [user for node in wanted for user in consumers.get(node, ())]
+        found = (
+            wanted
+            if self.call.accumulates
+            else [user for node in wanted for user in consumers.get(node, ())]
+        )
         seen = set(found)
         for node in found:
             fresh = [user for user in consumers.get(node, ()) if user not in seen]
@@ -103,8 +120,14 @@ class Backward:
         for node in self.running:
             metadata = node.metadata
             metadata[LAST_RUN] = call
-            if FREED_BY not in metadata or metadata[FREED_BY].retains or type(node) is ACCUMULATE_GRAD:
+            if (
+                FREED_BY not in metadata
+                or metadata[FREED_BY].retains
+                or type(node) is ACCUMULATE_GRAD
+            ):
                 metadata[FREED_BY] = freeing if node in released else call
                 freed.append(metadata)
         if not call.retains:
-            history.freers.update({record.stack[0]: call.stack for record in recorded(freed) if record.stack})
+            history.freers.update(
+                {record.stack[0]: call.stack for record in recorded(freed) if record.stack}
+            )

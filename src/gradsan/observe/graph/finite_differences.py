@@ -45,22 +45,38 @@ class Probe:
         def copied(value: Any) -> Any:
             if not torch.is_tensor(value):
                 value = copy.deepcopy(value)
-                return value.double() if self.is_double and isinstance(value, torch.nn.Module) else value
-            own = value.detach().to(torch.float64 if self.is_double and value.is_floating_point() else value.dtype)
+                return (
+                    value.double()
+                    if self.is_double and isinstance(value, torch.nn.Module)
+                    else value
+                )
+            own = value.detach().to(
+                torch.float64 if self.is_double and value.is_floating_point() else value.dtype
+            )
             return own.clone().requires_grad_(value.requires_grad and value.is_floating_point())
 
         return [copied(value) for value in self.arguments]
 
     def _outputs(self, inputs: list[Any]) -> list[torch.Tensor]:
-        result = self.run([one.clone() if torch.is_tensor(one) else one for one in inputs])  # it may write to them
+        result = self.run(
+            [one.clone() if torch.is_tensor(one) else one for one in inputs]
+        )  # it may write to them
         outputs = result if isinstance(result, tuple) else (result,)
-        return [one for one in outputs if torch.is_tensor(one) and one.requires_grad and one.is_floating_point()]
+        return [
+            one
+            for one in outputs
+            if torch.is_tensor(one) and one.requires_grad and one.is_floating_point()
+        ]
 
     def gradients(self, scale: float = 1.0) -> dict[int, torch.Tensor | None]:
         inputs = self._copies()
-        wanted = {i: one for i, one in enumerate(inputs) if torch.is_tensor(one) and one.requires_grad}
+        wanted = {
+            i: one for i, one in enumerate(inputs) if torch.is_tensor(one) and one.requires_grad
+        }
         weights = [scale * weight for weight in self.weights]
-        found = torch.autograd.grad(self._outputs(inputs), [*wanted.values()], weights, allow_unused=True)
+        found = torch.autograd.grad(
+            self._outputs(inputs), [*wanted.values()], weights, allow_unused=True
+        )
         return dict(zip(wanted, found, strict=True))
 
     def point(self, argument: int) -> torch.Tensor:
@@ -80,7 +96,9 @@ class Probe:
         sides = ((change(step), change(-step)) for step in (_STEPS if is_exact else _STEPS[2:]))
         for (ahead, behind), wider in pairwise(sides):
             slope = (ahead + behind) / 2
-            if max(abs(slope - sum(wider) / 2), abs(ahead - behind) / 4) <= TOLERANCE / 8 * abs(slope):
+            if max(abs(slope - sum(wider) / 2), abs(ahead - behind) / 4) <= TOLERANCE / 8 * abs(
+                slope
+            ):
                 return slope
         return None
 
@@ -94,7 +112,10 @@ def compare(run: Run, arguments: Sequence[Any]) -> Disagreement | None:
     """The input whose gradient is off most. None also if the backward is a stand-in on purpose."""
     try:
         gradients = (probe := Probe(run, arguments, True)).gradients()
-    except (RuntimeError, TypeError):  # its kernels may take one dtype only, or its device has no float64
+    except (
+        RuntimeError,
+        TypeError,
+    ):  # its kernels may take one dtype only, or its device has no float64
         gradients = (probe := Probe(run, arguments, False)).gradients()
     if _is_on_purpose(probe, gradients):
         return None
@@ -103,7 +124,9 @@ def compare(run: Run, arguments: Sequence[Any]) -> Disagreement | None:
         point = probe.point(argument)
         size = float(point.abs().mean()) or 1.0
         directions = [size * probe.noise(point) for _ in range(_DIRECTIONS)]
-        slopes = [(one, slope) for one in directions if (slope := probe.slope(argument, one)) is not None]
+        slopes = [
+            (one, slope) for one in directions if (slope := probe.slope(argument, one)) is not None
+        ]
         expected = torch.tensor([slope for _, slope in slopes], dtype=torch.float64, device="cpu")
         along = [0.0 if gradient is None else _dot(gradient, one) for one, _ in slopes]
         given = torch.tensor(along, dtype=torch.float64, device="cpu")
@@ -112,11 +135,22 @@ def compare(run: Run, arguments: Sequence[Any]) -> Disagreement | None:
         if not expected.any():
             if given.abs().max() > 1e-6:
                 return None  # a step function, with a slope made up for it
-        elif (error := float((given - expected).norm() / expected.norm())) > TOLERANCE and expected.norm() > 1e-6:
-            worst, factor = int((given - expected).abs().argmax()), float(given @ expected / (expected @ expected))
-            is_scaled = point.numel() > 1 and (given - factor * expected).norm() < 1e-3 * given.norm()
+        elif (
+            error := float((given - expected).norm() / expected.norm())
+        ) > TOLERANCE and expected.norm() > 1e-6:
+            worst, factor = (
+                int((given - expected).abs().argmax()),
+                float(given @ expected / (expected @ expected)),
+            )
+            is_scaled = (
+                point.numel() > 1 and (given - factor * expected).norm() < 1e-3 * given.norm()
+            )
             slope = None if gradient is None else float(given[worst])
-            found.append(Disagreement(argument, slope, float(expected[worst]), error, factor if is_scaled else None))
+            found.append(
+                Disagreement(
+                    argument, slope, float(expected[worst]), error, factor if is_scaled else None
+                )
+            )
     return max(found, key=lambda one: one.error, default=None)
 
 
@@ -125,9 +159,16 @@ def _is_on_purpose(probe: Probe, gradients: dict[int, torch.Tensor | None]) -> b
     not linear in it. None of those tries to be a derivative."""
 
     def same(a: torch.Tensor | None, b: torch.Tensor) -> bool:
-        return a is not None and a.shape == b.shape and torch.allclose(a, b.to(a), rtol=1e-4, atol=1e-7)
+        return (
+            a is not None
+            and a.shape == b.shape
+            and torch.allclose(a, b.to(a), rtol=1e-4, atol=1e-7)
+        )
 
-    points, given = [*map(probe.point, gradients)], {i: one for i, one in gradients.items() if one is not None}
+    points, given = (
+        [*map(probe.point, gradients)],
+        {i: one for i, one in gradients.items() if one is not None},
+    )
     if all(any(same(point, output) for point in points) for output in probe.outputs):
         return True
     if given and all(any(same(one, weight) for weight in probe.weights) for one in given.values()):
@@ -135,4 +176,6 @@ def _is_on_purpose(probe: Probe, gradients: dict[int, torch.Tensor | None]) -> b
     larger = probe.gradients(-1024.0)
     finite = {i: one for i, one in given.items() if one.isfinite().all()}
     # One that ignores the incoming gradient is not linear in it either, and is wrong.
-    return not all(same(larger[i], -1024 * one) or same(larger[i], one) for i, one in finite.items())
+    return not all(
+        same(larger[i], -1024 * one) or same(larger[i], one) for i, one in finite.items()
+    )

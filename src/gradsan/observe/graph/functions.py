@@ -11,7 +11,9 @@ from gradsan.observe import stacks
 
 
 def backward_of(function: Any) -> Any:
-    return inspect.unwrap(function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp)
+    return inspect.unwrap(
+        function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    )
 
 
 def describe(function: Any) -> CustomFunction:
@@ -21,4 +23,6 @@ def describe(function: Any) -> CustomFunction:
     code = backward_of(function).__code__
     offsets = [one.offset for one in dis.get_instructions(code) if one.opname.startswith("RETURN_")]
     returns = {site.line: site for site in (stacks.site_at(code, offset) for offset in offsets)}
-    return CustomFunction(function.__name__, arguments, tuple(returns[line] for line in sorted(returns)))
+    return CustomFunction(
+        function.__name__, arguments, tuple(returns[line] for line in sorted(returns))
+    )

@@ -38,7 +38,9 @@ class _Listener:
 
 
 class GradReads:
-    def __init__(self, emit: Callable[[NonLeafGradRead], None], on_fault: Callable[[str], None]) -> None:
+    def __init__(
+        self, emit: Callable[[NonLeafGradRead], None], on_fault: Callable[[str], None]
+    ) -> None:
         self.emit, self.on_fault = emit, on_fault
         self.filter: Any = ("default", _Listener(self._heard), UserWarning, None, 0)
         self.seen: set[Site] = set()
@@ -66,7 +68,10 @@ class GradReads:
     def _heard(self, frame: FrameType | None) -> None:
         try:
             traced: tuple[Any, ...] = ()
-            while frame is not None and frame.f_code.co_name in ("__torch_function__", RELAY):  # a mode's frames
+            while frame is not None and frame.f_code.co_name in (
+                "__torch_function__",
+                RELAY,
+            ):  # a mode's frames
                 traced = traced or members.frame_variables(frame).get("arguments", ())
                 frame = frame.f_back
             if self.is_on and frame is not None and stacks.is_users_frame(frame):

@@ -62,14 +62,21 @@ class LiveKeeper:
 
     @cached_property
     def _nodes(self) -> list[LiveNode]:
-        return [node for node in nodes.walk(self._roots) or () if type(node) is not nodes.ACCUMULATE_GRAD]
+        return [
+            node
+            for node in nodes.walk(self._roots) or ()
+            if type(node) is not nodes.ACCUMULATE_GRAD
+        ]
 
     @property
     def size(self) -> int:
         return max((part.size for holder in self.holders[:1] for part in holder.parts), default=0)
 
     def steps(self) -> int:
-        return len({record.span.step for record in map(record_of, self._nodes) if record is not None} - {None})
+        return len(
+            {record.span.step for record in map(record_of, self._nodes) if record is not None}
+            - {None}
+        )
 
     def is_on_context(self) -> bool:
         return bool(nodes.outputs_on_context(self._roots[0]))
@@ -86,15 +93,25 @@ class LiveKeeper:
     def graphs(self, rounds: int, *, unused: bool | None = None) -> HeldGraphs:
         # Probing saves unpacks them, which is not safe inside an op, where unused graphs are looked for.
         probe = None if unused and not saves.CAN_PEEK else not unused
-        taken = snapshot.take([torch.autograd.graph.GradientEdge(root, 0) for root in self._roots], probe=probe)
+        taken = snapshot.take(
+            [torch.autograd.graph.GradientEdge(root, 0) for root in self._roots], probe=probe
+        )
         self.complete(taken)
         unused = _spent_steps(taken.graph) < 3 if unused is None else unused
         steps = {node.step for node in taken.graph.nodes if not node.leaf}
         # The newest step is not counted in the bytes: its backward call may have yet to free them.
-        under_way = {None, max(step or 0 for step in steps)} if len(steps) > 3 and not unused else set()
+        under_way = (
+            {None, max(step or 0 for step in steps)} if len(steps) > 3 and not unused else set()
+        )
         settled = [node for node in taken.graph.nodes if node.leaf or node.step not in under_way]
         total = sum((storages := dict(_storages(taken, settled))).values())
-        found = HeldGraphs(taken.graph, self.holders, rounds, round(total / max(rounds - bool(under_way), 1)), unused)
+        found = HeldGraphs(
+            taken.graph,
+            self.holders,
+            rounds,
+            round(total / max(rounds - bool(under_way), 1)),
+            unused,
+        )
         own = dict(nodes.storage_of(link.value) for link in self.links)
         found.own_bytes_per_round = round(sum(own.values()) / max(rounds, 1))
         unsaved = sum(size for storage, size in own.items() if storage not in storages)
@@ -119,7 +136,9 @@ class LiveKeeper:
 
     def find_store(self) -> None:
         if self.finder and (whole := self.holders[0].collection()):
-            self.finder.find(whole.variable, _length_of(self.links[0].chain()[len(whole.parts) - 1]))
+            self.finder.find(
+                whole.variable, _length_of(self.links[0].chain()[len(whole.parts) - 1])
+            )
 
 
 def _length_of(link: Link) -> Callable[[], int]:
@@ -130,27 +149,41 @@ def _length_of(link: Link) -> Callable[[], int]:
     def length() -> int:
         if sys.getrefcount(box[0]) <= 2:
             return -1
-        found = (item for _, name, item in members.members(box[0], 0) if name == label) if label else iter(box)
+        found = (
+            (item for _, name, item in members.members(box[0], 0) if name == label)
+            if label
+            else iter(box)
+        )
         return members.length(next(found, None))
 
     return length
 
 
-def by_variable(heap: Heap, finder: StoreFinder, complete: Complete, *, gradients: bool) -> list[Keeper]:
+def by_variable(
+    heap: Heap, finder: StoreFinder, complete: Complete, *, gradients: bool
+) -> list[Keeper]:
     """The tensors with a graph, under the variable or the large collection that holds them."""
     links, keepers = list(heap.tensors), dict[str, LiveKeeper]()
     inwards = reversed(heap.frames)
-    forward_passes = stacks.stack_of(list(dropwhile(lambda frame: not _runs_a_module(frame), inwards)))
+    forward_passes = stacks.stack_of(
+        list(dropwhile(lambda frame: not _runs_a_module(frame), inwards))
+    )
     if gradients:
         leaves = [link for link in links if link.value.requires_grad and link.value.is_leaf]
-        links += [Link(leaf.value.grad, "attribute", "grad", leaf) for leaf in leaves if leaf.value.grad is not None]
+        links += [
+            Link(leaf.value.grad, "attribute", "grad", leaf)
+            for leaf in leaves
+            if leaf.value.grad is not None
+        ]
     for link in links:
         if link.value.requires_grad and nodes.settled_grad_fn(link.value) is not None:
             holder = _head_of_list(heap.holder(link))
             whole = holder.collection()
             name = (whole if whole and whole.parts[-1].size >= _LARGE else holder).variable
             is_local = holder.frame in forward_passes and not holder.depth
-            keeper = keepers.setdefault(name, LiveKeeper(name, complete, finder, is_local_to_a_module=is_local))
+            keeper = keepers.setdefault(
+                name, LiveKeeper(name, complete, finder, is_local_to_a_module=is_local)
+            )
             keeper.holders.append(holder)
             keeper.links.append(link)
     return [*keepers.values()]
@@ -174,13 +207,17 @@ def by_line(spans: Collection[weakref.ref[Span]], complete: Complete) -> list[Ke
     for tensor in nodes.python_tensors():
         node = nodes.settled_grad_fn(tensor) if tensor.requires_grad else None
         if node is not None and (record := record_of(node)) and weakref.ref(record.span) in spans:
-            keepers.setdefault(record.stack, LiveKeeper("", complete)).links.append(Link(tensor, "hidden", ""))
+            keepers.setdefault(record.stack, LiveKeeper("", complete)).links.append(
+                Link(tensor, "hidden", "")
+            )
     return [*sorted(keepers.values(), key=lambda keeper: -len(keeper.links))[:_LARGE]]
 
 
 def _head_of_list(holder: Holder) -> Holder:
     """`last` for `last.previous.previous.loss`."""
-    labels = [part.label if part.access == "attribute" else i for i, part in enumerate(holder.parts)]
+    labels = [
+        part.label if part.access == "attribute" else i for i, part in enumerate(holder.parts)
+    ]
     triples = enumerate(zip(labels, labels[1:], labels[2:], strict=False))
     repeat = next((i for i, (a, b, c) in triples if a == b == c), None)
     return holder if repeat is None else Holder(holder.root, holder.parts[:repeat], holder.frame)
@@ -197,8 +234,16 @@ def _spent_steps(graph: Graph) -> int:
 
 def _storages(taken: Snapshot, among: list[Node]) -> Iterator[tuple[int | None, int]]:
     for node in among:
-        yield from ((s.storage, s.bytes) for s in node.saves if s.state is not State.FREED and not s.is_parameter)
+        yield from (
+            (s.storage, s.bytes)
+            for s in node.saves
+            if s.state is not State.FREED and not s.is_parameter
+        )
         if node.leaf and not node.leaf.is_parameter:
             yield nodes.storage_of(taken.variable(node))
         elif isinstance(live := taken.live[node.index], nodes.CustomNode):
-            yield from (nodes.storage_of(value) for value in vars(live).values() if isinstance(value, torch.Tensor))
+            yield from (
+                nodes.storage_of(value)
+                for value in vars(live).values()
+                if isinstance(value, torch.Tensor)
+            )

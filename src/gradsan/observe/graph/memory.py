@@ -57,22 +57,37 @@ def take(outputs: Iterable[Any], optimizers: Iterable[Optimizer]) -> Snapshot:
 
 def _leaf_inputs(taken: Snapshot, optimizers: Iterable[Optimizer]) -> set[int]:
     """The storages of leaves that require grad and are no weights, such as the input of a checkpointed region."""
-    leaves = [taken.variable(node) for node in taken.graph.nodes if node.leaf and not node.leaf.is_parameter]
+    leaves = [
+        taken.variable(node)
+        for node in taken.graph.nodes
+        if node.leaf and not node.leaf.is_parameter
+    ]
     held = [one for optimizer in optimizers for one in parameters_of(optimizer)]
-    has_known_weights = held or any(node.leaf and node.leaf.is_parameter for node in taken.graph.nodes)
-    if not has_known_weights:  # the program keeps its weights in plain tensors, and updates them by hand
+    has_known_weights = held or any(
+        node.leaf and node.leaf.is_parameter for node in taken.graph.nodes
+    )
+    if (
+        not has_known_weights
+    ):  # the program keeps its weights in plain tensors, and updates them by hand
         return set()
     return _bytes_of(leaves).keys() - _bytes_of(held).keys()
 
 
 def _is_python_number(save: Save) -> bool:
     """The 2 in `x * 2` is kept as a tensor, which hooks never see."""
-    return save.shape == () and save.name == "other" and save.dtype.endswith("64") and not save.requires_grad
+    return (
+        save.shape == ()
+        and save.name == "other"
+        and save.dtype.endswith("64")
+        and not save.requires_grad
+    )
 
 
 def living_graphs() -> list[torch.autograd.graph.GradientEdge]:
     """Those of all tensors, whoever holds them."""
-    found = (nodes.settled_grad_fn(tensor) for tensor in nodes.python_tensors() if tensor.requires_grad)
+    found = (
+        nodes.settled_grad_fn(tensor) for tensor in nodes.python_tensors() if tensor.requires_grad
+    )
     return [torch.autograd.graph.GradientEdge(node, 0) for node in found if node is not None]
 
 
@@ -80,12 +95,18 @@ def measure(taken: Snapshot, models: Models) -> Memory:
     for node in taken.graph.nodes:
         if not node.leaf and (callers := attribution.callers_of(taken, node)):
             node.module = attribution.path_of(callers, models)
-    found = [_charge(taken, models, node, save) for node, some in charges(taken.graph.nodes).items() for save in some]
+    found = [
+        _charge(taken, models, node, save)
+        for node, some in charges(taken.graph.nodes).items()
+        for save in some
+    ]
     lines = {str(one.site): one.site for one in found if one.site}
     by_line = _table(found, lambda one: str(one.site or "(line not recorded)"))
     for row in by_line:
         row.source = files.line_at(lines.get(row.name)).strip()[:200]
-    result = Memory(sum(one.save.bytes for one in found), by_line, [], _table(found, lambda one: one.op))
+    result = Memory(
+        sum(one.save.bytes for one in found), by_line, [], _table(found, lambda one: one.op)
+    )
     unrecorded = sum(one.save.bytes for one in found if not one.is_recorded)
     if 2 * unrecorded <= result.saved_bytes:
         result.by_module = _by_module(found, models)
@@ -94,9 +115,13 @@ def measure(taken: Snapshot, models: Models) -> Memory:
     elif models.modules:
         result.notes.append(_NO_MODULES)
     if hidden := sum(node.opaque for node in taken.graph.nodes):
-        result.notes.append(f"Not counted: {count(hidden, 'node')} whose saved tensors PyTorch does not show.")
+        result.notes.append(
+            f"Not counted: {count(hidden, 'node')} whose saved tensors PyTorch does not show."
+        )
     if any(one.op == "Checkpoint" for one in found):
-        result.notes.append("Not counted: what a checkpointed region saves while the backward pass computes it again.")
+        result.notes.append(
+            "Not counted: what a checkpointed region saves while the backward pass computes it again."
+        )
     return result
 
 
@@ -113,7 +138,9 @@ def _charge(taken: Snapshot, models: Models, node: Node, save: Save) -> Charge:
 
 
 def _by_module(found: list[Charge], models: Models) -> list[Row]:
-    rows = _table(found, lambda one: models.name(one.module) if one.is_recorded else "(module not recorded)")
+    rows = _table(
+        found, lambda one: models.name(one.module) if one.is_recorded else "(module not recorded)"
+    )
     classes = {models.name(path): type(module).__name__ for path, module in models.modules.items()}
     for row in rows:
         if row.name.rpartition(".")[2].isdigit():
@@ -140,12 +167,16 @@ def _table(found: list[Charge], name_of: Callable[[Charge], str]) -> list[Row]:
     for one in found:
         save, alike = one.save, groups.setdefault(name_of(one), {})
         key = (one.op, save.name, save.shape, save.dtype)
-        saved = alike.setdefault(key, Saved(one.op, save.name, list(save.shape or ()), save.dtype, 0, 0))
+        saved = alike.setdefault(
+            key, Saved(one.op, save.name, list(save.shape or ()), save.dtype, 0, 0)
+        )
         saved.count, saved.bytes = saved.count + 1, saved.bytes + save.bytes
     rows = []
     for name, alike in groups.items():
         tensors = sorted(alike.values(), key=lambda saved: -saved.bytes)
-        rows.append(Row(name, sum(saved.bytes for saved in tensors), tensors=tensors[:_MOST_TENSORS]))
+        rows.append(
+            Row(name, sum(saved.bytes for saved in tensors), tensors=tensors[:_MOST_TENSORS])
+        )
     return ranked(rows)
 
 
@@ -169,29 +200,51 @@ def _checkpointing(taken: Snapshot, models: Models) -> list[Row]:
         around = _around(node.module)
         for save in node.saves:
             if not save.is_parameter:
-                is_data = not save.requires_grad and save.name in ("input", "self", "mat1", "indices", _REGION_INPUT)
-                is_input = save.storage in leaves or (is_data and parameters.issuperset(graph.inputs_of(node)))
+                is_data = not save.requires_grad and save.name in (
+                    "input",
+                    "self",
+                    "mat1",
+                    "indices",
+                    _REGION_INPUT,
+                )
+                is_input = save.storage in leaves or (
+                    is_data and parameters.issuperset(graph.inputs_of(node))
+                )
                 sizes[save.storage] = save.bytes
-                only_in[save.storage] = set() if is_input else only_in.get(save.storage, around) & around
-        for index, (_, output) in zip(node.inputs, taken.live[node.index].next_functions, strict=True):
-            if index is not None and not (source := graph.nodes[index]).leaf and source not in parameters:
+                only_in[save.storage] = (
+                    set() if is_input else only_in.get(save.storage, around) & around
+                )
+        for index, (_, output) in zip(
+            node.inputs, taken.live[node.index].next_functions, strict=True
+        ):
+            if (
+                index is not None
+                and not (source := graph.nodes[index]).leaf
+                and source not in parameters
+            ):
                 entering.setdefault((source, output), set()).update(around - _around(source.module))
     for storage, paths in only_in.items():
         released.update(dict.fromkeys(paths, sizes[storage]))
     for (source, output), paths in entering.items():
         if paths and not any(save.name == "result" for save in source.saves):
-            released.subtract(dict.fromkeys(paths, nodes.output_bytes(taken.live[source.index], output)))
+            released.subtract(
+                dict.fromkeys(paths, nodes.output_bytes(taken.live[source.index], output))
+            )
     total = sum(sizes.values())
     rows = []
     for path, size in released.items():
-        if path in models.modules and not _is_a_stack(models.modules[path], holds_most=2 * size > total):
+        if path in models.modules and not _is_a_stack(
+            models.modules[path], holds_most=2 * size > total
+        ):
             rows.append(Row(models.name(path), size))
     return ranked(rows)
 
 
 def _is_a_stack(module: torch.nn.Module, *, holds_most: bool) -> bool:
     """A list cannot be called. And a whole stack of blocks would be computed again at once, with the same peak."""
-    parts = module.modules() if holds_most else [module, *module.children()]  # a wrapper has its stack deeper inside
+    parts = (
+        module.modules() if holds_most else [module, *module.children()]
+    )  # a wrapper has its stack deeper inside
     return any(isinstance(part, torch.nn.ModuleList) for part in parts)
 
 
@@ -200,17 +253,29 @@ def _bytes_of(values: Iterable[object]) -> dict[int, int]:
 
 
 def _states(optimizers: Iterable[Optimizer]) -> list[object]:
-    entries = [item for one in optimizers for state in one.state.values() for item in state.values()]
+    entries = [
+        item for one in optimizers for state in one.state.values() for item in state.values()
+    ]
     return [part for item in entries for part in (item if isinstance(item, list) else [item])]
 
 
-def add_training_state(memory: Memory, models: Models, optimizers: list[Optimizer], *, read_grad: bool) -> None:
-    parameters = [one for module in models.modules.values() for one in module.parameters(recurse=False)]
+def add_training_state(
+    memory: Memory, models: Models, optimizers: list[Optimizer], *, read_grad: bool
+) -> None:
+    parameters = [
+        one for module in models.modules.values() for one in module.parameters(recurse=False)
+    ]
     held = [one for optimizer in optimizers for one in parameters_of(optimizer)]
     leaves = [one for one in [*parameters, *held] if one.is_leaf and read_grad]
-    memory.parameter_bytes = max(memory.parameter_bytes, sum(_bytes_of([*parameters, *held]).values()))
-    memory.gradient_bytes = max(memory.gradient_bytes, sum(_bytes_of(one.grad for one in leaves).values()))
-    memory.optimizer_bytes = max(memory.optimizer_bytes, sum(_bytes_of(_states(optimizers)).values()))
+    memory.parameter_bytes = max(
+        memory.parameter_bytes, sum(_bytes_of([*parameters, *held]).values())
+    )
+    memory.gradient_bytes = max(
+        memory.gradient_bytes, sum(_bytes_of(one.grad for one in leaves).values())
+    )
+    memory.optimizer_bytes = max(
+        memory.optimizer_bytes, sum(_bytes_of(_states(optimizers)).values())
+    )
 
 
 def held_by_variables(heap: Heap) -> dict[str, tuple[int, bool]]:
@@ -218,7 +283,9 @@ def held_by_variables(heap: Heap) -> dict[str, tuple[int, bool]]:
     found: dict[str, tuple[int, bool]] = {}
     counted: set[int | None] = set()
     walked: set[nodes.LiveNode] = set()
-    for link in sorted(heap.tensors, key=lambda link: link.access not in ("index", "key")):  # collections first
+    for link in sorted(
+        heap.tensors, key=lambda link: link.access not in ("index", "key")
+    ):  # collections first
         if isinstance(tensor := link.value, torch.nn.Parameter) or link.is_inside(Optimizer):
             continue
         root = nodes.settled_grad_fn(tensor) if tensor.requires_grad else None
@@ -228,7 +295,11 @@ def held_by_variables(heap: Heap) -> dict[str, tuple[int, bool]]:
             if node is not None and node not in walked:
                 walked.add(node)
                 pending += [other for other, _ in nodes.edges(node)]
-                sizes |= {s.storage: s.bytes for s, _ in saves.read(node, probe=False) if not s.is_parameter}
+                sizes |= {
+                    s.storage: s.bytes
+                    for s, _ in saves.read(node, probe=False)
+                    if not s.is_parameter
+                }
         holder = heap.holder(link)
         size, has_graph = found.get(name := (holder.collection() or holder).variable, (0, False))
         size += sum(amount for storage, amount in sizes.items() if storage not in counted)

@@ -25,7 +25,11 @@ class NodeRecorder:
     """A node is told apart by its whole stack if the sampler says so; else by its line, with the callers last seen."""
 
     def __init__(
-        self, history: History, sampler: Sampler, on_tick: Callable[[FrameType], None], on_fault: Callable[[], None]
+        self,
+        history: History,
+        sampler: Sampler,
+        on_tick: Callable[[FrameType], None],
+        on_fault: Callable[[], None],
     ) -> None:
         self.history, self.sampler = history, sampler
         self.on_tick, self.on_fault = on_tick, on_fault
@@ -71,8 +75,15 @@ class NodeRecorder:
         self._records.clear()
         self._known.clear()
 
-    def _build_note(self) -> tuple[Callable[..., list[str]], Callable[[int], None], Callable[[int], int]]:
-        get_frame, is_users, records, countdown = sys._getframe, stacks.users_files, self._records, FIRST_TICK  # noqa: SLF001
+    def _build_note(
+        self,
+    ) -> tuple[Callable[..., list[str]], Callable[[int], None], Callable[[int], int]]:
+        get_frame, is_users, records, countdown = (
+            sys._getframe,
+            stacks.users_files,
+            self._records,
+            FIRST_TICK,
+        )  # noqa: SLF001
         find, known, last_made = records.get, self._known, self.history.last_made
         sampler, skip, starts = self.sampler, self.repeats.skip, self.repeats.starts
 
@@ -90,11 +101,23 @@ class NodeRecorder:
                     if not sampler.whole_stacks:
                         stack = known[key]  # what follows is _record, without the call
                         record = Record()
-                        record.span, record.stack, last_made[stack] = self.span, stack, self.span.index
-                        if not (key in starts and sampler.skips_calls and skip(get_frame(depth), key, record)):
+                        record.span, record.stack, last_made[stack] = (
+                            self.span,
+                            stack,
+                            self.span.index,
+                        )
+                        if not (
+                            key in starts
+                            and sampler.skips_calls
+                            and skip(get_frame(depth), key, record)
+                        ):
                             records[key] = record
                         return record
-            except (KeyError, AttributeError, ValueError):  # a new file or line; no user frame; no frame at all
+            except (
+                KeyError,
+                AttributeError,
+                ValueError,
+            ):  # a new file or line; no user frame; no frame at all
                 pass
             except Exception:
                 self.on_fault()

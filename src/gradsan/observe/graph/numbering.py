@@ -59,7 +59,9 @@ class Numbering:
 
     @cached_property
     def _starts_on_worker(self) -> list[tuple[int, Call]]:
-        starts = [(call.worker_sequence, call) for call in self._calls if call.worker_sequence is not None]
+        starts = [
+            (call.worker_sequence, call) for call in self._calls if call.worker_sequence is not None
+        ]
         return sorted(starts, key=lambda pair: pair[0])
 
 

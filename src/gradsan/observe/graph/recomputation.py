@@ -62,7 +62,9 @@ class Pass:
         place = bisect.bisect(self.calls, nodes.sequence(node), key=lambda call: call[0])
         record, shape = None if self.calls else record_of(node), nodes.output_shape(node)
         site = self.calls[place - 1][1] if place else innermost(record.stack) if record else here
-        return RegionOp(op_of(node.name()), site, "" if shape is None else _form(nodes.output_forms(node)[0]))
+        return RegionOp(
+            op_of(node.name()), site, "" if shape is None else _form(nodes.output_forms(node)[0])
+        )
 
     def note(self, saved: torch.Tensor) -> RegionOp:
         """Logs the ops that led to a saved tensor, and then that tensor."""
@@ -77,7 +79,11 @@ class Pass:
                 new[number] = self._describe(node, here)
                 waiting += [other for other, _ in nodes.edges(node)]
         self.ops += [*(new[number] for number in sorted(new)), RegionOp("", here, _form(saved))]
-        return self._describe(made, here) if made is not None and self._has_made(made) else self.ops[-1]
+        return (
+            self._describe(made, here)
+            if made is not None and self._has_made(made)
+            else self.ops[-1]
+        )
 
 
 def _form(value: Any) -> str:
@@ -87,9 +93,16 @@ def _form(value: Any) -> str:
 
 def sample_of(tensor: torch.Tensor, *, is_output: bool = False) -> torch.Tensor | None:
     """Kernels also save running statistics and workspaces, which may differ. Those have no graph."""
-    is_activation = is_output or nodes.settled_grad_fn(tensor) is not None or (tensor.is_cpu and tensor.dim() > 1)
+    is_activation = (
+        is_output
+        or nodes.settled_grad_fn(tensor) is not None
+        or (tensor.is_cpu and tensor.dim() > 1)
+    )
     if not (
-        is_activation and nodes.has_plain_data(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+        is_activation
+        and nodes.has_plain_data(tensor)
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
     ):
         return None
     return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].clone()
@@ -156,12 +169,16 @@ class Recomputations:
                 if number < len(first.samples):
                     earlier = _first_difference(first, second, is_over=False)
                     self._compare(
-                        first.samples[number], sample_of(tensor), earlier or Mismatch(first.stack, maker, maker)
+                        first.samples[number],
+                        sample_of(tensor),
+                        earlier or Mismatch(first.stack, maker, maker),
                     )
 
         return on_save
 
-    def _compare(self, first: torch.Tensor | None, second: torch.Tensor | None, mismatch: Mismatch) -> None:
+    def _compare(
+        self, first: torch.Tensor | None, second: torch.Tensor | None, mismatch: Mismatch
+    ) -> None:
         if first is not None and second is not None and first.shape == second.shape:
             self._comparisons_left -= 1
             if (answer := differ(first, second)).value is not False:
@@ -170,20 +187,34 @@ class Recomputations:
     def _reentrant_ran(self, node: nodes.LiveNode, outputs: Any) -> None:
         if first := self._begin(node):
             with self._guarded():
-                tensors = [one for one in (outputs if type(outputs) is tuple else [outputs]) if torch.is_tensor(one)]
-                first.samples = [sample_of(one, is_output=True) for one in tensors if one.is_floating_point()]
+                tensors = [
+                    one
+                    for one in (outputs if type(outputs) is tuple else [outputs])
+                    if torch.is_tensor(one)
+                ]
+                first.samples = [
+                    sample_of(one, is_output=True) for one in tensors if one.is_floating_point()
+                ]
 
     def nested_call_begins(self, backward: Backward) -> None:
         node, outputs = nodes.running_node(), backward.request.outputs
-        if self._is_on and checkpoints.is_reentrant(node) and (first := self._passes.pop(node, None)):
+        if (
+            self._is_on
+            and checkpoints.is_reentrant(node)
+            and (first := self._passes.pop(node, None))
+        ):
             with self._guarded():
                 for sample, output in zip(first.samples, outputs, strict=False):
-                    if len(first.samples) == len(outputs):  # else it is unknown which of them were left out
+                    if len(first.samples) == len(
+                        outputs
+                    ):  # else it is unknown which of them were left out
                         self._compare(sample, sample_of(output), Mismatch(first.stack, None, None))
 
     def cause_of_error(self) -> Mismatch | None:
         latest, self._latest, self._asked = self._latest, None, []
-        return latest and (_first_difference(*latest, is_over=True) or Mismatch(latest[0].stack, None, None))
+        return latest and (
+            _first_difference(*latest, is_over=True) or Mismatch(latest[0].stack, None, None)
+        )
 
     def silent_mismatches(self) -> list[Mismatch]:
         """The first of each region whose values were not the same, as far as the device has answered."""
@@ -200,6 +231,11 @@ def _first_difference(first: Pass, second: Pass, *, is_over: bool) -> Mismatch |
     if not is_over and first.ops[: len(second.ops)] == second.ops:
         return None
     for a, b in zip_longest(first.ops, second.ops):
-        if a is None or b is None or (a.op, a.form) != (b.op, b.form) or (a.site and b.site and a.site != b.site):
+        if (
+            a is None
+            or b is None
+            or (a.op, a.form) != (b.op, b.form)
+            or (a.site and b.site and a.site != b.site)
+        ):
             return Mismatch(first.stack, a, b) if b or is_over else None
     return None

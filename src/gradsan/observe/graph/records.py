@@ -79,8 +79,12 @@ def note_gap(span: Span, gap: Gap) -> None:
 
 def _all_gaps() -> Iterator[tuple[Span | int, list[Gap]]]:
     """Each list with its span, or with the index of one that has died."""
-    yield from ((span, span.unrecorded) for reference in list(_spans_with_gaps) if (span := reference()))
-    yield from ((index, gaps) for index, reference, gaps in list(_recent_gaps) if reference() is None)
+    yield from (
+        (span, span.unrecorded) for reference in list(_spans_with_gaps) if (span := reference())
+    )
+    yield from (
+        (index, gaps) for index, reference, gaps in list(_recent_gaps) if reference() is None
+    )
 
 
 def forget_unrecorded(below: float) -> None:
@@ -96,9 +100,13 @@ def _of_unrecorded(node: nodes.LiveNode) -> Record | None:
     sequence = nodes.sequence(node)
     for span, gaps in _all_gaps() if type(node) is not nodes.ACCUMULATE_GRAD else ():
         if gaps and gaps[0][0] <= sequence < gaps[-1][1]:
-            start, stop, callee, returned = gaps[bisect.bisect(gaps, sequence, key=lambda gap: gap[0]) - 1]
+            start, stop, callee, returned = gaps[
+                bisect.bisect(gaps, sequence, key=lambda gap: gap[0]) - 1
+            ]
             offset, name = sequence - start, node.name()
-            if sequence < stop and (returned or callee.usual.names.get(offset) == name):  # else it may be a handler's
+            if sequence < stop and (
+                returned or callee.usual.names.get(offset) == name
+            ):  # else it may be a handler's
                 record = Record()
                 record.span = Span(span) if isinstance(span, int) else span
                 record.stack, is_inferred = callee.line_of(
@@ -111,7 +119,9 @@ def _of_unrecorded(node: nodes.LiveNode) -> Record | None:
 
 def recorded(metadata: Iterable[dict[str, Any]]) -> Iterable[Record]:
     """Of nodes with this metadata, each record once."""
-    return {id(record): record for record in map(origins.record_of, metadata) if type(record) is Record}.values()
+    return {
+        id(record): record for record in map(origins.record_of, metadata) if type(record) is Record
+    }.values()
 
 
 def record_of(node: nodes.LiveNode) -> Record | None:

@@ -59,7 +59,9 @@ class RepeatedCalls:
         places = map(attrgetter("f_code", "f_lasti"), iter(self._caller.pop, None))
         returns = zip(iter(next_sequence, None), places, origins.resuming, strict=False)
         self._origins, self._on_return = origins, partial(next, map(self._returns.append, returns))
-        undo.callback(setattr, self, "current", None)  # after the watch, a finalizer must not switch anything on
+        undo.callback(
+            setattr, self, "current", None
+        )  # after the watch, a finalizer must not switch anything on
         undo.callback(self._caller.clear)
 
     def skip(self, frame: Any, first: int, record: Record) -> bool:
@@ -102,15 +104,29 @@ class RepeatedCalls:
         while len(frames) > 1 and stacks.place_of(frames[-1]) in self.open:
             frames.pop()
         caller = frames.pop()
-        if not frames or (place := stacks.place_of(caller)) in self._closed or len(self._callees) > _MOST_PLACES:
+        if (
+            not frames
+            or (place := stacks.place_of(caller)) in self._closed
+            or len(self._callees) > _MOST_PLACES
+        ):
             return
         frame = frames[-1]
         is_ours = frame.f_globals.get("__name__", "").startswith("gradsan.")
-        if is_ours or frame.f_code.co_flags & _RESUMABLE or frame.f_trace or sys.gettrace() or not next_sequence():
+        if (
+            is_ours
+            or frame.f_code.co_flags & _RESUMABLE
+            or frame.f_trace
+            or sys.gettrace()
+            or not next_sequence()
+        ):
             return
-        own = next((i for i, one in enumerate(reversed(frames)) if stacks.is_users_frame(one)), None)
+        own = next(
+            (i for i, one in enumerate(reversed(frames)) if stacks.is_users_frame(one)), None
+        )
         way_in = [] if own is None else [place, *map(stacks.place_of, frames[::-1][:own])]
-        self._follow(frame, first, place, self._callees.setdefault((first, place), Callee(way_in)), record)
+        self._follow(
+            frame, first, place, self._callees.setdefault((first, place), Callee(way_in)), record
+        )
         self.learning = Template()
 
     def end(self) -> None:
@@ -138,13 +154,17 @@ class RepeatedCalls:
         if not in_time or stop - start not in callee.templates:
             callee.is_irregular = True
             self.sampler.note_novelty()
-        if callee.is_irregular or record() is None:  # a span is known to live only by its recorded nodes
+        if (
+            callee.is_irregular or record() is None
+        ):  # a span is known to live only by its recorded nodes
             callee.is_irregular = True
             self.starts.get(first, {}).pop(place, None)
 
     def _add(self, first: int, place: int, start: int, callee: Callee, learned: Template) -> None:
         was_odd = callee.is_irregular
-        if not callee.way_in and len(learned.lines) > 1:  # a library's call, with code of the user's under it
+        if (
+            not callee.way_in and len(learned.lines) > 1
+        ):  # a library's call, with code of the user's under it
             callee.way_in = [place]
         self._unnamed = [*self._unnamed[-_MOST_PLACES:], (start, callee.learn(learned))]
         self.starts.get(first, {}).pop(place, None)
@@ -152,7 +172,9 @@ class RepeatedCalls:
             self.starts.pop(first, None)
         if callee.is_irregular and callee.way_in and (was_odd or callee.is_full):
             self.open.update(callee.way_in)  # what it calls in turn may still repeat
-        elif callee.is_full or (callee.agreements >= _AGREEMENTS and max(callee.templates) < SHORTEST):
+        elif callee.is_full or (
+            callee.agreements >= _AGREEMENTS and max(callee.templates) < SHORTEST
+        ):
             self._closed.add(place)
         elif callee.agreements >= _AGREEMENTS and not callee.is_irregular and callee.usual.names:
             self.starts.setdefault(first, {})[place] = callee
@@ -162,7 +184,11 @@ class RepeatedCalls:
         unnamed, self._unnamed = [pair for pair in self._unnamed if not pair[1].names], []
         names = {nodes.sequence(node): node.name() for node in walked} if unnamed else {}
         for start, template in unnamed:
-            template.names = {offset: names[start + offset] for offset in template.stacks if start + offset in names}
+            template.names = {
+                offset: names[start + offset]
+                for offset in template.stacks
+                if start + offset in names
+            }
 
     def settle(self) -> None:
         """Tells the history which lines the unrecorded calls have run."""
@@ -170,4 +196,6 @@ class RepeatedCalls:
         last_made = self.history.last_made
         while self._last_skipped:
             callee, index = self._last_skipped.popitem()
-            last_made.update({stack: max(index, last_made.get(stack, 0)) for stack in callee.usual.lines})
+            last_made.update(
+                {stack: max(index, last_made.get(stack, 0)) for stack in callee.usual.lines}
+            )

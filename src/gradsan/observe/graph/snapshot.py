@@ -18,7 +18,21 @@ from gradsan.observe.heap.holders import Heap
 MOST_HOLDERS = 6
 _MOST_ATTRIBUTES = 1000
 _ELEMENTWISE = frozenset(
-    {"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Log", "Exp", "Abs", "Clone", "ToCopy"}
+    {
+        "Add",
+        "Sub",
+        "Rsub",
+        "Mul",
+        "Div",
+        "Neg",
+        "Pow",
+        "Sqrt",
+        "Log",
+        "Exp",
+        "Abs",
+        "Clone",
+        "ToCopy",
+    }
 )
 
 
@@ -65,19 +79,27 @@ def take(
     `probe` is that of saves.read, or None to leave the saves out. `walked` spares a second walk.
     """
     roots = [node for node in map(nodes.node_of, outputs) if node is not None]
-    numbers = walked or nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
+    numbers = walked or nodes.walk(
+        [*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit
+    )
     if numbers is None:
         raise OverflowError(f"the graph has more than {limit:,} nodes")
     described = _describe(numbers, probe)
     if not nodes.KNOWS_FORMS:
-        scalars = (nodes.node_of(one) for one in outputs if isinstance(one, torch.Tensor) and one.numel() == 1)
+        scalars = (
+            nodes.node_of(one)
+            for one in outputs
+            if isinstance(one, torch.Tensor) and one.numel() == 1
+        )
         _mark_scalars(described, [numbers[node] for node in scalars if node is not None])
     return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
 
 
 def _describe(numbers: dict[LiveNode, int], probe: bool | None) -> list[Node]:
     described, number, shape_of = [], numbers.get, nodes.output_shape
-    saving = {kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)}
+    saving = {
+        kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)
+    }
     for live, index in numbers.items():
         inputs = tuple([number(other) for other, _ in live.next_functions])
         described.append(node := Node(index, live.name(), nodes.sequence(live), inputs))
@@ -102,7 +124,9 @@ def _mark_scalars(described: list[Node], pending: list[int]) -> None:
     for node in map(described.__getitem__, pending):
         if node.shape is None:
             node.shape = ()
-            pending += [index for index in node.inputs if index is not None and node.op in _ELEMENTWISE]
+            pending += [
+                index for index in node.inputs if index is not None and node.op in _ELEMENTWISE
+            ]
 
 
 def _held(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
@@ -120,10 +144,18 @@ def remember_holders(heap: Heap, history: History) -> None:
         nodes.edges(node)
         node.metadata.setdefault(HELD, found)
         attributes = [str(holder) for holder in found if holder.depth]
-        if attributes and len(history.held_graphs) < _MOST_ATTRIBUTES and (record := record_of(node)):
+        if (
+            attributes
+            and len(history.held_graphs) < _MOST_ATTRIBUTES
+            and (record := record_of(node))
+        ):
             history.held_graphs.update(dict.fromkeys(attributes, record.stack))
 
 
 def attached_identifiers(heap: Heap) -> set[str]:
-    attached = (link for link in heap.tensors if link.value.requires_grad and nodes.settled_grad_fn(link.value))
+    attached = (
+        link
+        for link in heap.tensors
+        if link.value.requires_grad and nodes.settled_grad_fn(link.value)
+    )
     return {heap.holder(link).identifier for link in islice(attached, 1000)}

@@ -46,8 +46,14 @@ class Callee:
 
     def learn(self, new: Template) -> Template:
         known = self.templates.setdefault(new.length, new)
-        if known is not new and known.stacks != new.stacks:  # two branches of one length, which no count tells apart
-            known.stacks = {offset: stack for offset, stack in known.stacks.items() if new.stacks.get(offset) == stack}
+        if (
+            known is not new and known.stacks != new.stacks
+        ):  # two branches of one length, which no count tells apart
+            known.stacks = {
+                offset: stack
+                for offset, stack in known.stacks.items()
+                if new.stacks.get(offset) == stack
+            }
             self.is_irregular = True
         self.is_irregular |= len(self.templates) > 1
         self.agreements += 1

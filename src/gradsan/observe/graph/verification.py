@@ -7,7 +7,13 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from types import FrameType
 from typing import Any
 
@@ -37,10 +43,15 @@ class Verifier:
         self._is_checking = False
 
     def install(self, undo: ExitStack) -> None:
-        original = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python or in C, by version
+        original = inspect.getattr_static(
+            torch.autograd.Function, "apply"
+        )  # written in Python or in C, by version
 
         def apply(function: Any, *arguments: Any, **options: Any) -> Any:
-            if not (options or self._is_checking or compiler.is_tracing()) and torch.is_grad_enabled():
+            if (
+                not (options or self._is_checking or compiler.is_tracing())
+                and torch.is_grad_enabled()
+            ):
                 self._consider(function, arguments, sys._getframe(1))  # noqa: SLF001
             return original.__get__(None, function)(*arguments, **options)
 
@@ -57,7 +68,9 @@ class Verifier:
         except Exception as error:
             self._decided.add(function)
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-            if f"{function.__name__}Backward returned" not in cause:  # the program's own pass will raise that too
+            if (
+                f"{function.__name__}Backward returned" not in cause
+            ):  # the program's own pass will raise that too
                 self.notice(f"could not verify the backward of {function.__name__} ({cause})")
         finally:
             self._is_checking = False
@@ -112,7 +125,10 @@ def _same_globals(function: Any) -> Iterator[None]:
             if not name.startswith("__"):
                 undo.callback(setattr, function, name, value)
                 values.append(value)
-        for method in map(inspect.unwrap, (function.forward, function.setup_context, functions.backward_of(function))):
+        for method in map(
+            inspect.unwrap,
+            (function.forward, function.setup_context, functions.backward_of(function)),
+        ):
             for name in method.__code__.co_names & method.__globals__.keys():
                 undo.callback(method.__globals__.__setitem__, name, method.__globals__[name])
                 values.append(method.__globals__[name])
@@ -140,5 +156,8 @@ def _preserve(value: Any, undo: ExitStack) -> None:
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif isinstance(value, torch.nn.Module):
         raise TypeError("it uses a module from outside, whose state cannot be put back")
-    elif not (callable(value) or inspect.ismodule(value)) and type(getattr(value, "__dict__", None)) is dict:
+    elif (
+        not (callable(value) or inspect.ismodule(value))
+        and type(getattr(value, "__dict__", None)) is dict
+    ):
         _preserve(vars(value), undo)

@@ -47,7 +47,11 @@ def top_sequence(outputs: Sequence[Any]) -> int:
     """The number of a root that a device's thread made says nothing of the nodes under it."""
     with nodes.unobserved():
         records = [record_of(node) for node in map(nodes.node_of, outputs) if node is not None]
-    return nodes.top_sequence(outputs) if all(record and record.stack for record in records) else nodes.next_sequence()
+    return (
+        nodes.top_sequence(outputs)
+        if all(record and record.stack for record in records)
+        else nodes.next_sequence()
+    )
 
 
 def attribute(graph: Graph, history: History) -> None:

@@ -10,7 +10,9 @@ from gradsan.model.leaves import Owner, Place
 
 
 def _in_process() -> list[Module]:
-    modules = [one for one in gc.get_objects() if issubclass(type(one), Module) and "_modules" in vars(one)]
+    modules = [
+        one for one in gc.get_objects() if issubclass(type(one), Module) and "_modules" in vars(one)
+    ]
     inner = {id(part) for module in modules for part in Module.children(module)}
     return [module for module in modules if id(module) not in inner]
 
@@ -32,4 +34,7 @@ def _places_in(model: Module) -> Iterator[tuple[int, Place]]:
         chain = [modules[".".join(labels[:depth])] for depth in range(len(labels))]
         owners = [Owner(id(module), "module", not module.training) for module in chain]
         parts = tuple(Part("attribute", label, "module") for label in labels)
-        yield id(parameter), Place(Holder(type(model).__name__, parts), (*owners, Owner(id(parameter), "tensor")))
+        yield (
+            id(parameter),
+            Place(Holder(type(model).__name__, parts), (*owners, Owner(id(parameter), "tensor"))),
+        )

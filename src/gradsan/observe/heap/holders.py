@@ -94,7 +94,11 @@ class Heap:
     def _keyed_by_identity(self, link: Link) -> Holder | None:
         """A cache entry under (id(module), "weight") is known to the user as module.weight."""
         key = link.label
-        if type(key) is tuple and [type(item) for item in key] == [int, str] and key[0] in self.visited:
+        if (
+            type(key) is tuple
+            and [type(item) for item in key] == [int, str]
+            and key[0] in self.visited
+        ):
             owner = self.holder(self.visited[key[0]])
             return Holder(owner.root, (*owner.parts, Part("attribute", key[1], "cache")))
         return None
@@ -107,7 +111,9 @@ def _part(link: Link) -> Part:
     assert link.owner is not None
     container = link.owner.value
     kind = type(container)
-    name = next((base.__name__ for base in (tuple, list, dict, deque) if issubclass(kind, base)), "")
+    name = next(
+        (base.__name__ for base in (tuple, list, dict, deque) if issubclass(kind, base)), ""
+    )
     if issubclass(kind, torch.nn.Module):
         name = "module"
     elif issubclass(kind, torch.Tensor):
@@ -117,7 +123,11 @@ def _part(link: Link) -> Part:
         return Part("attribute", str(link.label), name, fields=fields)
     elif not name and not issubclass(kind, ModuleType) and not is_users_class(kind):
         name = "library"
-    mixed = len({id(type(item)) for _, _, item in members(container, 16)}) > 1 if length(container) else False
+    mixed = (
+        len({id(type(item)) for _, _, item in members(container, 16)}) > 1
+        if length(container)
+        else False
+    )
     bounded = name == "deque" and (deque.maxlen.__get__(container) or _LONG_QUEUE) < _LONG_QUEUE
     label = link.label
     if link.access == "key":
@@ -125,7 +135,9 @@ def _part(link: Link) -> Part:
     return Part(link.access, str(label), name, length(container), mixed, bounded)  # type: ignore[arg-type]
 
 
-def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, extra: Iterable[Link] = ()) -> Heap:
+def search(
+    frames: list[FrameType], budget: Budget, *, libraries: bool = False, extra: Iterable[Link] = ()
+) -> Heap:
     queue = deque([*extra, *_roots(frames, budget is FULL)])
     later: deque[Link] = deque(_library_roots() if libraries else ())
     while budget is BRIEF and queue and queue[-1].frame is None:
@@ -138,7 +150,9 @@ def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, 
     def expand(link: Link, most: int) -> int:
         try:
             found = members(link.value, most)
-        except Exception:  # another thread changed it, or it is too odd to read; the search can do without
+        except (
+            Exception
+        ):  # another thread changed it, or it is too odd to read; the search can do without
             return 0
         for access, label, item in found:
             kind = id(type(item))
@@ -165,7 +179,9 @@ def search(frames: list[FrameType], budget: Budget, *, libraries: bool = False, 
         value = link.value
         left -= 1
         if is_a(value, torch.Tensor):
-            heap.tensors.append(link)  # never its .grad: reading that while another thread sets it crashes
+            heap.tensors.append(
+                link
+            )  # never its .grad: reading that while another thread sets it crashes
         elif id(value) not in heap.visited:
             heap.visited[id(value)] = link
             left -= expand(link, budget.items) // 8
@@ -183,7 +199,9 @@ def _roots(frames: list[FrameType], everywhere: bool) -> list[Link]:
         (frame_variables(frame), stacks.site_at(frame.f_code, frame.f_lasti)) for frame in frames
     ]
     seen = {id(frame.f_globals) for frame in frames if frame.f_code.co_name == "<module>"}
-    others = [frame.f_globals for frame in frames] + (list(users_modules().values()) if everywhere else [])
+    others = [frame.f_globals for frame in frames] + (
+        list(users_modules().values()) if everywhere else []
+    )
     for namespace in others:
         if id(namespace) not in seen:
             seen.add(id(namespace))
@@ -198,13 +216,17 @@ def _roots(frames: list[FrameType], everywhere: bool) -> list[Link]:
 
 def _is_users_name(name: str) -> bool:
     numbered_output = name[0] == "_" and name[1:].isdigit()
-    return name.isidentifier() and not (name.startswith("__") or name in _NOTEBOOK_NAMES or numbered_output)
+    return name.isidentifier() and not (
+        name.startswith("__") or name in _NOTEBOOK_NAMES or numbered_output
+    )
 
 
 def _library_roots() -> list[Link]:
     """The caches that PyTorch keeps in globals."""
     modules = [
-        (name, m) for name, m in list(sys.modules.items()) if name.startswith("torch.nn.") and type(m) is ModuleType
+        (name, m)
+        for name, m in list(sys.modules.items())
+        if name.startswith("torch.nn.") and type(m) is ModuleType
     ]
     return [
         Link(value, "variable", f"{module_name}.{name}")

@@ -19,11 +19,34 @@ Member = tuple[str, object, object]
 """How it is reached (a Part's access), under which label, and the value."""
 
 ATOMS = frozenset(
-    map(id, (str, bytes, int, float, complex, bool, type(None), range, torch.dtype, torch.device, torch.Size))
+    map(
+        id,
+        (
+            str,
+            bytes,
+            int,
+            float,
+            complex,
+            bool,
+            type(None),
+            range,
+            torch.dtype,
+            torch.device,
+            torch.Size,
+        ),
+    )
 )
 """The ids of the types that hold no tensor. A class of the user's may not be hashable."""
 BOUND_OBJECT = "__self__"
-_OPAQUE_HOLDERS: tuple[type, ...] = (partial, type(lru_cache(len)), type(iter([])), type(iter(())), zip, map, enumerate)
+_OPAQUE_HOLDERS: tuple[type, ...] = (
+    partial,
+    type(lru_cache(len)),
+    type(iter([])),
+    type(iter(())),
+    zip,
+    map,
+    enumerate,
+)
 
 
 def frame_variables(frame: types.FrameType) -> dict[str, Any]:
@@ -73,10 +96,18 @@ def attributes(value: object) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _layout(kind: Any) -> tuple[Any, list[tuple[str, Any]]]:
-    members = [item for base in type.mro(kind) for item in type.__dict__["__dict__"].__get__(base).items()]
+    members = [
+        item for base in type.mro(kind) for item in type.__dict__["__dict__"].__get__(base).items()
+    ]
     built_in = (types.GetSetDescriptorType, types.MemberDescriptorType)
-    descriptor = next((value for name, value in members if name == "__dict__" and type(value) in built_in), None)
-    slots = [item for item in members if type(item[1]) is types.MemberDescriptorType and not item[0].startswith("__")]
+    descriptor = next(
+        (value for name, value in members if name == "__dict__" and type(value) in built_in), None
+    )
+    slots = [
+        item
+        for item in members
+        if type(item[1]) is types.MemberDescriptorType and not item[0].startswith("__")
+    ]
     return descriptor, slots
 
 
@@ -90,9 +121,14 @@ def members(value: Any, most: int) -> list[Member]:
         listed = issubclass(kind, torch.nn.ModuleDict | torch.nn.ParameterDict)
         return [_module_member(name, item, listed) for name, item in named] + _class_members(kind)
     if issubclass(kind, dict):
-        return [("key", key, item) for _, (key, item) in _ends(dict.items(value), length(value), most)]
+        return [
+            ("key", key, item) for _, (key, item) in _ends(dict.items(value), length(value), most)
+        ]
     if issubclass(kind, tuple) and type(fields := kind.__dict__.get("_fields")) is tuple:
-        return [("attribute", name, item) for name, item in zip(fields, tuple.__iter__(value), strict=False)]
+        return [
+            ("attribute", name, item)
+            for name, item in zip(fields, tuple.__iter__(value), strict=False)
+        ]
     for sequence in (list, tuple, deque):
         if issubclass(kind, sequence):
             items = value if kind is sequence else list(sequence.__iter__(value))
@@ -102,16 +138,28 @@ def members(value: Any, most: int) -> list[Member]:
     if kind is types.MethodType:
         return [("attribute", BOUND_OBJECT, value.__self__)]
     if kind is types.GeneratorType:
-        return [("variable", *item) for item in frame_variables(value.gi_frame).items()] if value.gi_frame else []
+        return (
+            [("variable", *item) for item in frame_variables(value.gi_frame).items()]
+            if value.gi_frame
+            else []
+        )
     if issubclass(kind, _OPAQUE_HOLDERS):
-        return [("hidden", "", item) for item in gc.get_referents(value)[: most * 4] if not callable(item)]
+        return [
+            ("hidden", "", item)
+            for item in gc.get_referents(value)[: most * 4]
+            if not callable(item)
+        ]
     if issubclass(kind, type):
         return _class_members(value)
     if issubclass(kind, types.ModuleType):
         namespace = attributes(value)
         file = namespace.get("__file__")
         own = type(file) is str and is_users(file)
-        return [("attribute", *item) for item in namespace.items() if not item[0].startswith("__")] if own else []
+        return (
+            [("attribute", *item) for item in namespace.items() if not item[0].startswith("__")]
+            if own
+            else []
+        )
     if str(type.__dict__["__module__"].__get__(kind)).startswith("gradsan."):
         return []  # a running watch holds the call's tensors, under no name of the user's
     return [("attribute", *item) for item in attributes(value).items()] + _class_members(kind)
@@ -124,7 +172,11 @@ def _may_hold(value: Any) -> bool:
 
 
 def _module_member(name: str, item: object, listed: bool) -> Member:
-    return ("index", int(name), item) if name.isdigit() else ("key" if listed else "attribute", name, item)
+    return (
+        ("index", int(name), item)
+        if name.isdigit()
+        else ("key" if listed else "attribute", name, item)
+    )
 
 
 def _ends(items: Any, size: int, most: int) -> Iterable[tuple[int, Any]]:
@@ -143,7 +195,9 @@ def _function_members(function: types.FunctionType) -> list[Member]:
         found += [("variable", name, item) for item in gc.get_referents(cell)]
     defaults: Sequence[object] = function.__defaults__ or ()
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    return found + [("variable", name, item) for name, item in zip(names[::-1], defaults[::-1], strict=False)]
+    return found + [
+        ("variable", name, item) for name, item in zip(names[::-1], defaults[::-1], strict=False)
+    ]
 
 
 def tensor_fields(value: object) -> tuple[str, ...]:
@@ -157,14 +211,20 @@ def tensor_fields(value: object) -> tuple[str, ...]:
     arguments = inspect.signature(kind).parameters
     if "_param" in tensors:  # given probs or logits, it caches the other
         tensors = {name: item for name, item in tensors.items() if item is tensors["_param"]}
-    is_whole = all(name in tensors or one.default is not one.empty for name, one in arguments.items())
+    is_whole = all(
+        name in tensors or one.default is not one.empty for name, one in arguments.items()
+    )
     return tuple(name for name in arguments if name in tensors and is_whole)
 
 
 def is_users_class(kind: type) -> bool:
     name = type.__dict__["__module__"].__get__(kind)
     module = sys.modules.get(name) if type(name) is str else None
-    file = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, types.ModuleType) else None
+    file = (
+        object.__getattribute__(module, "__dict__").get("__file__")
+        if isinstance(module, types.ModuleType)
+        else None
+    )
     return name == "__main__" or (type(file) is str and is_users(file))
 
 
@@ -172,9 +232,15 @@ def _class_members(kind: type) -> list[Member]:
     if not is_users_class(kind):
         return []
     items = type.__dict__["__dict__"].__get__(kind).items()
-    return [("attribute", name, item) for name, item in items if not (_is_bare(item) or name.startswith("__"))]
+    return [
+        ("attribute", name, item)
+        for name, item in items
+        if not (_is_bare(item) or name.startswith("__"))
+    ]
 
 
 def _is_bare(value: object) -> bool:
     """Whether it is a function that holds nothing, as most methods are."""
-    return type(value) is types.FunctionType and not (value.__closure__ or value.__defaults__ or vars(value))
+    return type(value) is types.FunctionType and not (
+        value.__closure__ or value.__defaults__ or vars(value)
+    )

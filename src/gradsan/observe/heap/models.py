@@ -8,7 +8,11 @@ from torch.nn import Module
 from gradsan.model.graph import ModulePath
 from gradsan.observe.heap.holders import Heap
 
-_WRAPPED = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+_WRAPPED = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
 
 
 @dataclass
@@ -45,7 +49,12 @@ def found(heap: Heap, seen_running: Iterable[Module] = ()) -> Models:
     links = heap.instances(Module)
     names = {id(link.value): str(heap.holder(link)) for link in links}
     modules = {id(module): module for module in [*(link.value for link in links), *seen_running]}
-    inner = {id(part) for module in modules.values() for part in Module.modules(module) if part is not module}
+    inner = {
+        id(part)
+        for module in modules.values()
+        for part in Module.modules(module)
+        if part is not module
+    }
     tops = [module for key, module in modules.items() if key not in inner]
     trainable = [module for module in tops if next(Module.parameters(module), None) is not None]
     models = Models()

@@ -22,7 +22,9 @@ _MOST_ITEMS = 1000
 def owner_of_attribute(frame: FrameType, name: str) -> object:
     """The value of `x` while the frame runs `x.name` or `getattr(x, "name")`. None if it cannot be found."""
     instructions = dis.get_instructions(frame.f_code)
-    *earlier, running = takewhile(lambda instruction: instruction.offset <= frame.f_lasti, instructions)
+    *earlier, running = takewhile(
+        lambda instruction: instruction.offset <= frame.f_lasti, instructions
+    )
     if running.is_jump_target:
         return None
     variables = frame.f_globals | members.frame_variables(frame)
@@ -38,7 +40,9 @@ def owner_of_attribute(frame: FrameType, name: str) -> object:
 def _replay(instruction: dis.Instruction, stack: list[object], variables: dict[str, Any]) -> None:
     op, argument = instruction.opname, instruction.argval
     if op.startswith(_LOADS_A_NAME) or op == "STORE_FAST_LOAD_FAST":
-        names = argument if type(argument) is tuple else (argument,)  # since Python 3.13, one may load two
+        names = (
+            argument if type(argument) is tuple else (argument,)
+        )  # since Python 3.13, one may load two
         stack.extend(map(variables.get, names))
     elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
         stack.append(argument)

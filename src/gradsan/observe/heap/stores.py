@@ -22,7 +22,10 @@ class StoreFinder:
 
     def find(self, name: str, length: Callable[[], int]) -> None:
         """`length` gives that of the collection, or -1 once the program has let go of it."""
-        if name in self._asked or sys.gettrace() not in (None, self._on_event):  # a debugger or coverage has the hook
+        if name in self._asked or sys.gettrace() not in (
+            None,
+            self._on_event,
+        ):  # a debugger or coverage has the hook
             return
         self._asked.add(name)
         self._waiting[name] = length, length()

@@ -22,10 +22,14 @@ class AverageProbe(Probe):
 
     def _note_blend(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         share = options.get("alpha")
-        if "add" in name and not (isinstance(share, float) and 0 < share < 1):  # below zero, it is weight decay
+        if "add" in name and not (
+            isinstance(share, float) and 0 < share < 1
+        ):  # below zero, it is weight decay
             return
         firsts = [one[0] if isinstance(one, list | tuple) and one else one for one in arguments[:2]]
-        tensors = [one for one in firsts if isinstance(one, torch.Tensor) and nodes.has_plain_data(one)]
+        tensors = [
+            one for one in firsts if isinstance(one, torch.Tensor) and nodes.has_plain_data(one)
+        ]
         if len(tensors) == 2 and _are_the_same(*tensors):
             for leaf, weight in self.recorder.optimizers.parameters().items():
                 if nodes.has_plain_data(weight) and _are_the_same(weight, tensors[0]):

@@ -51,8 +51,12 @@ class Probe:
         compiler.hide(run)
         return run
 
-    def intercept(self, undo: ExitStack, owners: list[Any], name: str, before: wrapping.Before) -> None:
-        def begin(arguments: list[Any], options: dict[str, Any], frame: FrameType) -> wrapping.Afterwards | None:
+    def intercept(
+        self, undo: ExitStack, owners: list[Any], name: str, before: wrapping.Before
+    ) -> None:
+        def begin(
+            arguments: list[Any], options: dict[str, Any], frame: FrameType
+        ) -> wrapping.Afterwards | None:
             afterwards = before(arguments, options, frame)
             return afterwards and self.guarded(afterwards)
 

@@ -52,14 +52,20 @@ class ChecksumProbe(Probe):
     def after_walk(self, backward: Backward) -> None:
         """A program with one process pays for none of the hooks."""
         distributed = torch.distributed
-        has_ranks = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+        has_ranks = (
+            distributed.is_available()
+            and distributed.is_initialized()
+            and distributed.get_world_size() > 1
+        )
         if self._undo and has_ranks and self.recorder.sampler.is_single_threaded:
             undo, self._undo = self._undo, None
             self._ranks = distributed.get_rank(), distributed.get_world_size()
             optimizers.observe(self, undo)
             for collective in ("allreduce", "broadcast"):
                 replicas.observe_collective(collective, self.guarded(self._note_collective), undo)
-            self.intercept(undo, [DistributedDataParallel], replicas.END_OF_JOIN, self._note_exchange)
+            self.intercept(
+                undo, [DistributedDataParallel], replicas.END_OF_JOIN, self._note_exchange
+            )
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         pass
@@ -72,7 +78,11 @@ class ChecksumProbe(Probe):
 
     def _note_collective(self, tensor: object) -> None:
         """Gradients are sent before an update, and weights after it. Either may have been copied into one tensor."""
-        if self._stepped_at == self.history.begun and isinstance(tensor, torch.Tensor) and self._sizes:
+        if (
+            self._stepped_at == self.history.begun
+            and isinstance(tensor, torch.Tensor)
+            and self._sizes
+        ):
             is_weight_like = tensor.numel() in self._sizes or tensor.numel() > max(self._sizes)
             if is_weight_like and not compiler.is_tracing():
                 self._note_exchange()
@@ -92,7 +102,10 @@ class ChecksumProbe(Probe):
             series.next_sample += min(max(series.updates // 2, 1), _LONGEST_GAP)
             weights = {id(weight): weight for weight in optimizers.parameters_of(optimizer)}
             with nodes.unobserved():
-                sums = [fingerprints.checksum(weights[leaf]) if leaf in weights else None for leaf in series.leaves]
+                sums = [
+                    fingerprints.checksum(weights[leaf]) if leaf in weights else None
+                    for leaf in series.leaves
+                ]
                 digits = [_digits(checksum) for checksum in sums if checksum is not None]
             if digits and len(digits) == len(sums):
                 series.asked.append(_Asked(series.updates, digits))
@@ -102,7 +115,11 @@ class ChecksumProbe(Probe):
 
     def _begin(self, optimizer: Optimizer) -> _Series:
         with nodes.unobserved():
-            weights = [one for one in optimizers.parameters_of(optimizer) if one.requires_grad and _is_whole(one)]
+            weights = [
+                one
+                for one in optimizers.parameters_of(optimizer)
+                if one.requires_grad and _is_whole(one)
+            ]
             self._sizes |= {one.numel() for one in weights} - {1}
             weights = weights[:: len(weights) // _MOST_WEIGHTS | 1]
             is_constant = [Answer(one.detach().min() == one.detach().max()) for one in weights]
@@ -110,13 +127,19 @@ class ChecksumProbe(Probe):
 
     def _send(self, number: int, series: _Series, samples: list[Sample]) -> None:
         weights = []
-        for position, (leaf, is_constant) in enumerate(zip(series.leaves, series.is_constant, strict=True)):
+        for position, (leaf, is_constant) in enumerate(
+            zip(series.leaves, series.is_constant, strict=True)
+        ):
             weight = SharedWeight(str(position), began_constant=is_constant.value is not False)
-            if replica := next((one for one in reversed(self.history.replicas) if leaf in one.names), None):
+            if replica := next(
+                (one for one in reversed(self.history.replicas) if leaf in one.names), None
+            ):
                 weight.key = weight.name = replica.names[leaf]
                 weight.group = replica.group
             weights.append(weight)
-        log = RankLog(*self._ranks, number, weights, samples, exchanges_weights=self._exchanges_weights)
+        log = RankLog(
+            *self._ranks, number, weights, samples, exchanges_weights=self._exchanges_weights
+        )
         self.emit(Checksums(log, series.leaves))
 
 

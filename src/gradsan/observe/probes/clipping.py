@@ -16,7 +16,11 @@ from gradsan.observe import stacks
 from gradsan.observe.device import Answer, Question
 from gradsan.observe.probes.base import Probe
 
-_LIMITS = {"clip_grad_norm_": "max_norm", "clip_grads_with_norm_": "max_norm", "clip_grad_value_": "clip_value"}
+_LIMITS = {
+    "clip_grad_norm_": "max_norm",
+    "clip_grads_with_norm_": "max_norm",
+    "clip_grad_value_": "clip_value",
+}
 _LARGE_SCALE = 64
 
 
@@ -29,13 +33,17 @@ class ClipProbe(Probe):
         self._is_scale_large = Question()
         for name, limit_name in _LIMITS.items():
             if hasattr(utils, name):
-                self.intercept(undo, [utils, utils.clip_grad], name, partial(self._begin, limit_name))
+                self.intercept(
+                    undo, [utils, utils.clip_grad], name, partial(self._begin, limit_name)
+                )
 
     def _begin(
         self, limit_name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> Afterwards | None:
         calls = self.history.calls
-        is_walked = not calls or (calls[-1].index + 1 == self.history.begun and calls[-1].was_walked)
+        is_walked = not calls or (
+            calls[-1].index + 1 == self.history.begun and calls[-1].was_walked
+        )
         if not (is_walked and self.recorder.sampler.is_single_threaded) or compiler.is_tracing():
             return None
         given = arguments[0] if arguments else options.get("parameters")
@@ -49,8 +57,14 @@ class ClipProbe(Probe):
             with_gradient=frozenset(),
         )
         if not isinstance(given, Iterator):
-            return lambda _: self._end(clip, [given] if isinstance(given, torch.Tensor) else list(given or ()))
-        has_run_out = given.gi_frame is None if isinstance(given, GeneratorType) else given is self._last_iterator
+            return lambda _: self._end(
+                clip, [given] if isinstance(given, torch.Tensor) else list(given or ())
+            )
+        has_run_out = (
+            given.gi_frame is None
+            if isinstance(given, GeneratorType)
+            else given is self._last_iterator
+        )
         taken: list[Any] = []
         if arguments:
             arguments[0] = _noting(given, taken)
@@ -67,7 +81,9 @@ class ClipProbe(Probe):
     def _end(self, clip: Clip, parameters: list[torch.Tensor]) -> None:
         gradients = self.recorder.gradients
         clip.leaves = frozenset(map(id, parameters))
-        clip.with_gradient = frozenset(id(one) for one in parameters if gradients.of(one) is not None)
+        clip.with_gradient = frozenset(
+            id(one) for one in parameters if gradients.of(one) is not None
+        )
         gradients.record("clipped", clip.with_gradient)
         scaler, calls = gradients.scaler, self.history.calls
         if scaler and calls and calls[-1].is_scaled and not nodes.is_capturing():
@@ -78,7 +94,9 @@ class ClipProbe(Probe):
                 clip.is_scale_large = self._is_scale_large
                 clip.scale = float(scale) if scale.is_cpu else None
             living = self.recorder.optimizers.living()
-            clip.unscaled = frozenset(number for number in living if scaling.has_unscaled(scaler, living[number]))
+            clip.unscaled = frozenset(
+                number for number in living if scaling.has_unscaled(scaler, living[number])
+            )
         self.emit(clip)
 
 

@@ -30,7 +30,9 @@ class ConversionProbe(Probe):
             for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"):
                 self.intercept(undo, [nn.Module], name, self._begin)
 
-    def _begin(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
+    def _begin(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
         if not arguments:
             return None
         return partial(self._end, _forms(arguments[0]), stacks.caller(frame)[0])

@@ -25,13 +25,18 @@ class FrozenProbe(Probe):
 
     def _frozen(self, optimizer: Optimizer) -> list[torch.Tensor]:
         frozen = [one for one in parameters_of(optimizer) if not one.requires_grad]
-        return [one for one in frozen if self.recorder.gradients.of(one) is not None][:_MOST_WEIGHTS]
+        return [one for one in frozen if self.recorder.gradients.of(one) is not None][
+            :_MOST_WEIGHTS
+        ]
 
     def _step_begins(self, optimizer: Optimizer) -> None:
         self._before = None
         if frozen := self._frozen(optimizer):
             with nodes.unobserved():
-                self._before = self.recorder.optimizers.number(optimizer), {id(one): Fingerprint(one) for one in frozen}
+                self._before = (
+                    self.recorder.optimizers.number(optimizer),
+                    {id(one): Fingerprint(one) for one in frozen},
+                )
 
     def _step_ends(self) -> None:
         if self._before is None:

@@ -31,12 +31,18 @@ class GatherProbe(Probe):
             if hasattr(torch.distributed, name):
                 self.intercept(undo, [torch.distributed], name, partial(self._begin, name))
 
-    def _begin(self, name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
+    def _begin(
+        self, name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
         if not (self.recorder.tracer.is_on and torch.is_grad_enabled()):
             return None
         given = dict(zip(_PARAMETERS[name], arguments, strict=False)) | options
         outputs, local = map(given.get, _PARAMETERS[name])
-        if not isinstance(local, torch.Tensor) or type(local) not in PLAIN or nodes.settled_grad_fn(local) is None:
+        if (
+            not isinstance(local, torch.Tensor)
+            or type(local) not in PLAIN
+            or nodes.settled_grad_fn(local) is None
+        ):
             return None
 
         def end(result: object) -> None:

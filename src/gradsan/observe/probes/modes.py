@@ -51,7 +51,11 @@ class ModeProbe(Probe):
             mode.stack, mode.step = stack, self.history.step
         else:
             mode = self._first_switch(model, stack, earlier)
-        if self.history.begun and self._peeks[stack[:1]] < _PEEKS_PER_LINE and self._peeks.total() < _MOST_PEEKS:
+        if (
+            self.history.begun
+            and self._peeks[stack[:1]] < _PEEKS_PER_LINE
+            and self._peeks.total() < _MOST_PEEKS
+        ):
             self._peeks[stack[:1]] += 1
             self._ops_left = _PEEKED_OPS
             self.recorder.settle()
@@ -59,7 +63,9 @@ class ModeProbe(Probe):
             self.recorder.sampler.walk_in(self.history.step + 1)
 
     def _first_switch(self, model: nn.Module, stack: Stack, earlier: EvalMode | None) -> EvalMode:
-        leaves = frozenset(map(id, nn.Module.parameters(model)))  # a subclass may have replaced its own method
+        leaves = frozenset(
+            map(id, nn.Module.parameters(model))
+        )  # a subclass may have replaced its own method
         was_trained = model.training and self.history.ledger.last("filled", leaves)
         trained_by = frozenset(call.stack for call in list(self.history.calls) if was_trained)
         was_uniform = all(part.training for part in nn.Module.modules(model))
@@ -72,7 +78,12 @@ class ModeProbe(Probe):
         return mode
 
     def _op_begins(
-        self, identity: int, name: str, arguments: tuple[Any, ...], options: dict[str, Any], frame: FrameType
+        self,
+        identity: int,
+        name: str,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+        frame: FrameType,
     ) -> None:
         self._ops_left -= 1
         if self._ops_left < 0 or identity not in self._switched:
@@ -90,13 +101,19 @@ class ModeProbe(Probe):
             if used and _running_modules(frame):  # an update also runs with grad mode off
                 mode.validated |= used
 
-    def _dropout_in_eval_mode(self, name: str, rate: float, frame: FrameType) -> DropoutInEvalMode | None:
+    def _dropout_in_eval_mode(
+        self, name: str, rate: float, frame: FrameType
+    ) -> DropoutInEvalMode | None:
         running = _running_modules(frame)
-        switched = next((self._switched[id(one)] for one in running if id(one) in self._switched), None)
+        switched = next(
+            (self._switched[id(one)] for one in running if id(one) in self._switched), None
+        )
         if switched is None or (model := switched.model()) is None or model.training:
             return None
         module = running[0]
-        way: Literal["default", "asked", "attention", "new layer"] = "attention" if name == _ATTENTION else "asked"
+        way: Literal["default", "asked", "attention", "new layer"] = (
+            "attention" if name == _ATTENTION else "asked"
+        )
         if module.training:
             if any(part is module for part in nn.Module.modules(model)) or running[1].training:
                 return None
@@ -105,12 +122,18 @@ class ModeProbe(Probe):
             module, way = running[1], "new layer"
         elif name in _DROPOUTS and _takes_default(frame):
             way = "default"
-        return DropoutInEvalMode(stacks.caller(frame)[0], type(module).__name__, rate, way, switched.mode)
+        return DropoutInEvalMode(
+            stacks.caller(frame)[0], type(module).__name__, rate, way, switched.mode
+        )
 
     def after_walk(self, backward: Backward) -> None:
         for reference, mode in list(self._switched.values()):
             model = reference()
-            if model is not None and not model.training and not mode.leaves.isdisjoint(backward.call.leaves or ()):
+            if (
+                model is not None
+                and not model.training
+                and not mode.leaves.isdisjoint(backward.call.leaves or ())
+            ):
                 self.emit(CallInEvalMode(backward.call, mode, _layers_switched_off(model)))
 
 
@@ -128,7 +151,11 @@ def _rate_of(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 def _takes_default(frame: FrameType) -> bool:
     """For the frame of F.dropout or its like, whose third argument is `training`."""
     is_functional = frame.f_globals.get("__name__") == "torch.nn.functional"
-    return is_functional and frame.f_back is not None and call_shapes.leaves_out(frame.f_back, 2, "training")
+    return (
+        is_functional
+        and frame.f_back is not None
+        and call_shapes.leaves_out(frame.f_back, 2, "training")
+    )
 
 
 def _running_modules(frame: FrameType) -> list[nn.Module]:
@@ -141,7 +168,9 @@ def _layers_switched_off(model: nn.Module) -> list[str]:
     found = []
     for layer in nn.Module.modules(model):
         rate = vars(layer).get("p", vars(layer).get("dropout"))
-        drops = type(layer).__module__.startswith("torch.nn.") and isinstance(rate, float) and rate > 0
+        drops = (
+            type(layer).__module__.startswith("torch.nn.") and isinstance(rate, float) and rate > 0
+        )
         if not layer.training and (drops or vars(layer).get("track_running_stats") is True):
             found.append(type(layer).__name__)
     return list(dict.fromkeys(found))

@@ -56,7 +56,10 @@ class OwnCheckpointProbe(Probe):
         function = node and nodes.function_of(node)
         if not function or checkpoints.is_reentrant(node):
             return
-        if function not in self._functions and function.setup_context is torch.autograd.Function.setup_context:
+        if (
+            function not in self._functions
+            and function.setup_context is torch.autograd.Function.setup_context
+        ):
             self._functions.add(function)
             self.intercept(self._undo, [function], "forward", self._forward_begins)
             self.recorder.sampler.walk_in(self.history.step + 1)
@@ -75,11 +78,15 @@ class OwnCheckpointProbe(Probe):
                 self._asked, self._runs_left = [], 0
                 self.emit(Mismatch(stack, None, None, draws_anew=True))
 
-    def _forward_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
+    def _forward_begins(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
         if self._runs_left <= 0 or nodes.is_capturing():
             return None
         self._runs_left -= 1
-        return partial(self._forward_ends, arguments[0], _generator_states(), stacks.caller(frame)[0])
+        return partial(
+            self._forward_ends, arguments[0], _generator_states(), stacks.caller(frame)[0]
+        )
 
     def _forward_ends(self, node: object, chance: _States, stack: Stack, outputs: Any) -> None:
         with nodes.unobserved():
@@ -99,4 +106,6 @@ def _generator_states() -> _States:
 
 def _has_drawn(before: _States) -> bool:
     now = _generator_states()
-    return any(not torch.equal(before[device], now[device]) for device in before.keys() & now.keys())
+    return any(
+        not torch.equal(before[device], now[device]) for device in before.keys() & now.keys()
+    )

@@ -34,7 +34,11 @@ class _Values:
         self._had_gradient = torch.zeros_like(values, dtype=torch.bool)
 
     def fits(self, values: torch.Tensor) -> bool:
-        return (values.dtype, values.device, values.shape) == (self.first.dtype, self.first.device, self.first.shape)
+        return (values.dtype, values.device, values.shape) == (
+            self.first.dtype,
+            self.first.device,
+            self.first.shape,
+        )
 
     def stuck(self, values: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """In percent."""
@@ -63,8 +67,17 @@ class RoundingProbe(Probe):
         # Another optimizer may keep what was rounded away, and add it later.
         if not type(optimizer).step.__module__.startswith("torch.optim."):
             return
-        groups = [group for group in optimizer.param_groups if isinstance(group.get("lr"), float) and group["lr"]]
-        halves = [one for group in groups for one in group["params"] if one.dtype in _HALVES and one.requires_grad]
+        groups = [
+            group
+            for group in optimizer.param_groups
+            if isinstance(group.get("lr"), float) and group["lr"]
+        ]
+        halves = [
+            one
+            for group in groups
+            for one in group["params"]
+            if one.dtype in _HALVES and one.requires_grad
+        ]
         if not halves:
             return
         number, step = self.recorder.optimizers.number(optimizer), self.history.step
@@ -74,7 +87,9 @@ class RoundingProbe(Probe):
         if step < stepped.next_look:
             return
         stepped.next_look = step + min(max((step - stepped.since) // 2, _FIRST_GAP), _LONGEST_GAP)
-        event = HalfStep(number, step - stepped.since, str(halves[0].dtype).removeprefix("torch."), {})
+        event = HalfStep(
+            number, step - stepped.since, str(halves[0].dtype).removeprefix("torch."), {}
+        )
         with nodes.unobserved():
             for weight in halves:
                 if stuck := self._measure(weight, stepped):

@@ -47,8 +47,12 @@ class StateProbe(Probe):
         self.intercept(undo, [nn.Module], "load_state_dict", self._loading_begins)
         self.intercept(undo, [torch, torch.serialization], "save", self._saving_begins)
 
-    def _taking_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
-        if len(arguments) != 1 or options or compiler.is_tracing():  # PyTorch passes options for each inner module
+    def _taking_begins(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
+        if (
+            len(arguments) != 1 or options or compiler.is_tracing()
+        ):  # PyTorch passes options for each inner module
             return None
         return partial(self._note_state, arguments[0], stacks.caller(frame)[0])
 
@@ -62,10 +66,16 @@ class StateProbe(Probe):
             self._times.clear()
         self._times[stack] += 1
         reference = weakref.ref(tensor, partial(self._taken.pop, id(tensor)))
-        step = self.history.step + self.history.begun - (self.history.calls[-1].index + 1 if self.history.calls else 0)
+        step = (
+            self.history.step
+            + self.history.begun
+            - (self.history.calls[-1].index + 1 if self.history.calls else 0)
+        )
         self._taken[id(tensor)] = _Taken(reference, id(weight), stack, step, self.history.begun)
 
-    def _loading_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> None:
+    def _loading_begins(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> None:
         state = arguments[1] if len(arguments) > 1 else options.get("state_dict")
         for taken in self._outdated_in(state):
             is_own = taken.leaf in map(id, nn.Module.parameters(arguments[0]))
@@ -75,23 +85,39 @@ class StateProbe(Probe):
 
     def _note_overwritten(self, model: nn.Module, state: object) -> None:
         """As a backup is, when averaged weights are swapped in for a validation."""
-        first = next((id(weight) for weight in nn.Module.parameters(model) if weight.requires_grad), None)
+        first = next(
+            (id(weight) for weight in nn.Module.parameters(model) if weight.requires_grad), None
+        )
         given = set(map(id, _values_in(state, depth=1)))
         for key, taken in list(self._taken.items()):
             if taken.leaf == first and key not in given:
                 taken.was_overwritten = True
 
-    def _saving_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> None:
+    def _saving_begins(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> None:
         for taken in self._outdated_in(arguments[0] if arguments else options.get("obj")):
             self._report(taken, "saved", frame)
 
-    def _report(self, taken: _Taken, use: Literal["loaded back", "loaded", "saved"], frame: FrameType) -> None:
-        self.emit(LiveStateUsed(taken.stack, taken.step, self._times[taken.stack], stacks.caller(frame)[0], use))
+    def _report(
+        self, taken: _Taken, use: Literal["loaded back", "loaded", "saved"], frame: FrameType
+    ) -> None:
+        self.emit(
+            LiveStateUsed(
+                taken.stack, taken.step, self._times[taken.stack], stacks.caller(frame)[0], use
+            )
+        )
 
     def _outdated_in(self, state: object) -> list[_Taken]:
-        if not any(one.was_overwritten or one.calls < self.history.begun for one in list(self._taken.values())):
+        if not any(
+            one.was_overwritten or one.calls < self.history.begun
+            for one in list(self._taken.values())
+        ):
             return []
-        found = [self._taken.get(id(value)) for value in islice(_values_in(state, depth=3), _MOST_ENTRIES)]
+        found = [
+            self._taken.get(id(value))
+            for value in islice(_values_in(state, depth=3), _MOST_ENTRIES)
+        ]
         return [taken for taken in found if taken and self._has_changed(taken)]
 
     def _has_changed(self, taken: _Taken) -> bool:

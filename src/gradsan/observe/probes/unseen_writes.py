@@ -44,7 +44,9 @@ class UnseenWriteProbe(Probe):
         self._count = 0
         self._calls = 0
         self._asked: list[tuple[Answer, UnseenWrite]] = []
-        self.recorder.tracer.listeners |= dict.fromkeys(("data=", "data", "numpy"), self.guarded(self._note_opening))
+        self.recorder.tracer.listeners |= dict.fromkeys(
+            ("data=", "data", "numpy"), self.guarded(self._note_opening)
+        )
 
     def _note_opening(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if self._calls != self.history.begun:
@@ -56,10 +58,20 @@ class UnseenWriteProbe(Probe):
             return
         # A library that shards or offloads weights puts them back while backward runs.
         stack, library = stacks.caller(sys._getframe())  # noqa: SLF001
-        if self.recorder.sampler.is_single_threaded and tensor.is_floating_point() and library is None:
+        if (
+            self.recorder.sampler.is_single_threaded
+            and tensor.is_floating_point()
+            and library is None
+        ):
             self._count += 1
             with nodes.unobserved():
-                opening = _Opening(nodes.next_sequence(), stack, cast(Way, name), Fingerprint(tensor), tensor.numel())
+                opening = _Opening(
+                    nodes.next_sequence(),
+                    stack,
+                    cast(Way, name),
+                    Fingerprint(tensor),
+                    tensor.numel(),
+                )
             self._openings[id(tensor) if name == "data=" else _memory_key(tensor)].append(opening)
 
     def before_walked_call(self, backward: Backward) -> None:
@@ -77,15 +89,31 @@ class UnseenWriteProbe(Probe):
         for save, tensor in saves.read(node, probe=False):
             if tensor is None or save.name in _UNREAD_SAVES or not nodes.has_plain_data(tensor):
                 continue
-            known = [*self._openings.get(id(tensor), ()), *self._openings.get(_memory_key(tensor), ())]
-            later = sorted((one for one in known if one.sequence > made), key=lambda one: one.sequence)
+            known = [
+                *self._openings.get(id(tensor), ()),
+                *self._openings.get(_memory_key(tensor), ()),
+            ]
+            later = sorted(
+                (one for one in known if one.sequence > made), key=lambda one: one.sequence
+            )
             now = Fingerprint(tensor) if later and later[0].size == tensor.numel() else None
             # If the version has moved, PyTorch raises by itself.
-            if now and now.is_comparable(later[0].values) and now.version == later[0].values.version:
+            if (
+                now
+                and now.is_comparable(later[0].values)
+                and now.version == later[0].values.version
+            ):
                 write = next((one for one in later if one.way == "data="), later[-1])
                 record = record_of(node)
                 saved = record.stack if record else ()
-                event = UnseenWrite(backward.call, saved, op_of(node.name()), write.stack, write.way, save.is_parameter)
+                event = UnseenWrite(
+                    backward.call,
+                    saved,
+                    op_of(node.name()),
+                    write.stack,
+                    write.way,
+                    save.is_parameter,
+                )
                 self._asked.append((now.differs_from(later[0].values), event))
 
 

@@ -34,7 +34,9 @@ class DropWatch:
             here = sys._getframe().f_back  # noqa: SLF001
             # A function's variables die after its frame has gone, while its caller still stands at the call.
             is_returning = stacks.key_of(here) == callers
-            is_inside = here is not None and here.f_code is code and stacks.key_of(here.f_back) == callers
+            is_inside = (
+                here is not None and here.f_code is code and stacks.key_of(here.f_back) == callers
+            )
             is_same_run = self._history.begun == use.before or code.co_name == "<module>"
             if (is_returning or is_inside) and is_same_run:
                 self._history.trace.append(Dropped(use.stack, use, before=self._history.begun))

@@ -35,7 +35,11 @@ class Maker(NamedTuple):
 
 def saved(node: LiveNode) -> dict[str, torch.Tensor]:
     found = saves.read(node, probe=False)
-    return {save.name: one.detach() for save, one in found if one is not None and nodes.has_plain_data(one)}
+    return {
+        save.name: one.detach()
+        for save, one in found
+        if one is not None and nodes.has_plain_data(one)
+    }
 
 
 def operands(node: LiveNode, shape: torch.Size, index: tuple[int, ...]) -> list[str]:
@@ -52,19 +56,30 @@ def of_loss(backward: Backward) -> NonFinite | None:
     maker = find(backward.roots)
     if maker is None:
         return None
-    return NonFinite(backward.call, backward.numbers[maker.node], maker.value, maker.operands, in_forward=True)
+    return NonFinite(
+        backward.call, backward.numbers[maker.node], maker.value, maker.operands, in_forward=True
+    )
 
 
 def find(roots: list[LiveNode]) -> Maker | None:
     """Only what leads to the first saved NaN counts, since an infinity elsewhere may be a mask."""
     holder = first_holder(roots)
-    makers = [maker for node in _oldest_first([holder] if holder else roots) if (maker := _as_maker(node))]
+    makers = [
+        maker for node in _oldest_first([holder] if holder else roots) if (maker := _as_maker(node))
+    ]
     return min(makers, key=lambda maker: maker.value != "NaN", default=None)
 
 
 def first_holder(roots: list[LiveNode]) -> LiveNode | None:
     """The oldest node that has saved a NaN."""
-    return next((node for node in _oldest_first(roots) if any(one.isnan().any() for one in saved(node).values())), None)
+    return next(
+        (
+            node
+            for node in _oldest_first(roots)
+            if any(one.isnan().any() for one in saved(node).values())
+        ),
+        None,
+    )
 
 
 def _oldest_first(roots: list[LiveNode]) -> list[LiveNode]:
@@ -76,7 +91,9 @@ def _as_maker(node: LiveNode) -> Maker | None:
     index = first_bad(result)
     if result is None or index is None:
         return None
-    return Maker(node, "NaN" if result[index].isnan() else "infinite", operands(node, result.shape, index))
+    return Maker(
+        node, "NaN" if result[index].isnan() else "infinite", operands(node, result.shape, index)
+    )
 
 
 def _result_if_given_finite(node: LiveNode) -> torch.Tensor | None:
@@ -108,7 +125,11 @@ def _inputs_are_finite(node: LiveNode) -> bool:
         if other in visited:
             continue
         visited.add(other)
-        tensors = [other.variable] if type(other) is nodes.ACCUMULATE_GRAD else list(saved(other).values())
+        tensors = (
+            [other.variable]
+            if type(other) is nodes.ACCUMULATE_GRAD
+            else list(saved(other).values())
+        )
         if any(first_bad(one) is not None for one in tensors) or _gives_bad_result(other):
             return False
         if not tensors:
@@ -117,4 +138,7 @@ def _inputs_are_finite(node: LiveNode) -> bool:
 
 
 def _gives_bad_result(node: LiveNode) -> bool:
-    return op_of(node.name()) not in _SAVE_RESULT and first_bad(_result_if_given_finite(node)) is not None
+    return (
+        op_of(node.name()) not in _SAVE_RESULT
+        and first_bad(_result_if_given_finite(node)) is not None
+    )

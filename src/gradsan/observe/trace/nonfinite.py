@@ -33,7 +33,10 @@ class NonFiniteWatch:
     """It reports the first one only, since all later steps inherit it."""
 
     def __init__(
-        self, gradients: GradientWatch, emit: Callable[[NonFinite, Backward], None], on_fault: Callable[[str], None]
+        self,
+        gradients: GradientWatch,
+        emit: Callable[[NonFinite, Backward], None],
+        on_fault: Callable[[str], None],
     ) -> None:
         self.gradients, self.emit, self.on_fault = gradients, emit, on_fault
         self.done = False
@@ -46,7 +49,11 @@ class NonFiniteWatch:
         # Overflow is how a GradScaler finds its scale.
         if backward.call.is_scaled and not self.gradients.scale_has_collapsed(wait=True).value:
             return
-        losses = (output for output in backward.request.outputs if torch.is_tensor(output) and output.requires_grad)
+        losses = (
+            output
+            for output in backward.request.outputs
+            if torch.is_tensor(output) and output.requires_grad
+        )
         birth = next(filter(None, map(self.births.of, losses)), None)
         if birth and not (birth.is_inherited and _has_compiled_code(backward.roots)):
             self.done = True
@@ -60,12 +67,16 @@ class _Pass:
         self.watch, self.backward = watch, backward
         self.sources: dict[LiveNode, Source] = {}
         """For each node that has been sent a bad gradient, where that was made."""
-        self.wanted = set() if backward.call.accumulates else set(map(nodes.node_of, backward.request.inputs))
+        self.wanted = (
+            set() if backward.call.accumulates else set(map(nodes.node_of, backward.request.inputs))
+        )
 
     def attach(self) -> None:
         removals = []
         for node in nodes.walk(self.backward.roots) or ():
-            if type(node) is ACCUMULATE_GRAD:  # this runs after the user's hooks, which may have mended it
+            if (
+                type(node) is ACCUMULATE_GRAD
+            ):  # this runs after the user's hooks, which may have mended it
                 handle = node.register_prehook(functools.partial(self.ran, node, ()))
             else:
                 handle = node.register_hook(functools.partial(self.ran, node))
@@ -88,14 +99,24 @@ class _Pass:
             if source and type(node) is ACCUMULATE_GRAD:
                 self._report(source)
             for (target, _), gradient in zip(node.next_functions, sent, strict=False):
-                if target is not None and gradient is not None and (index := first_bad(gradient)) is not None:
-                    source = source or _source(node, gradient, index, self._loss_is_finite(), self.watch.births)
+                if (
+                    target is not None
+                    and gradient is not None
+                    and (index := first_bad(gradient)) is not None
+                ):
+                    source = source or _source(
+                        node, gradient, index, self._loss_is_finite(), self.watch.births
+                    )
                     self.sources.setdefault(target, source)
                     if target in self.wanted:
                         self._report(source)
 
     def _loss_is_finite(self) -> bool:
-        return all(first_bad(output) is None for output in self.backward.request.outputs if torch.is_tensor(output))
+        return all(
+            first_bad(output) is None
+            for output in self.backward.request.outputs
+            if torch.is_tensor(output)
+        )
 
     def _report(self, source: Source) -> None:
         self.watch.done = True
@@ -108,13 +129,22 @@ def _has_compiled_code(roots: list[LiveNode]) -> bool:
 
 
 def _source(
-    node: LiveNode, gradient: torch.Tensor, index: tuple[int, ...], loss_is_finite: bool, births: Births
+    node: LiveNode,
+    gradient: torch.Tensor,
+    index: tuple[int, ...],
+    loss_is_finite: bool,
+    births: Births,
 ) -> Source:
     value = "NaN" if gradient[index].isnan() else "infinite"
     # An infinity under a finite loss is a mask, and meant.
     spoiled = [one for one in makers.saved(node).values() if _is_bad(one, only_nan=loss_is_finite)]
     if not spoiled:
-        return Source(node, value, makers.operands(node, gradient.shape, index), is_inherited=saves.is_compiled(node))
+        return Source(
+            node,
+            value,
+            makers.operands(node, gradient.shape, index),
+            is_inherited=saves.is_compiled(node),
+        )
     # The forward pass had gone wrong already. The nodes below have yet to run, so their saves show where.
     birth = births.of(spoiled[0])
     if birth and not birth.is_inherited:
@@ -124,7 +154,9 @@ def _source(
     receiver = makers.first_holder([node]) or node
     compiled = [other for other in nodes.walk([receiver]) or () if saves.is_compiled(other)]
     # A NaN in the data under a finite loss marks a missing value. The fault is the op that lets it into a gradient.
-    return Source(next(iter(compiled), receiver), value, [], True, is_inherited=True, is_masked=loss_is_finite)
+    return Source(
+        next(iter(compiled), receiver), value, [], True, is_inherited=True, is_masked=loss_is_finite
+    )
 
 
 def _is_bad(tensor: torch.Tensor, *, only_nan: bool) -> bool:

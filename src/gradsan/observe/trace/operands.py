@@ -34,7 +34,9 @@ class Op:
     __slots__ = ("attached", "items", "tensors", "versions")
 
     def __init__(self, arguments: Sequence[Any]) -> None:
-        self.items = arguments if _SINGLE.issuperset(map(id, map(type, arguments))) else items_in(arguments)
+        self.items = (
+            arguments if _SINGLE.issuperset(map(id, map(type, arguments))) else items_in(arguments)
+        )
         self.tensors: list[torch.Tensor] = []
         self.attached: list[torch.Tensor] = []
         self.versions: list[int] = []
@@ -61,15 +63,25 @@ class Op:
 
     @property
     def is_large(self) -> bool:
-        return len(self.items) >= MOST_ITEMS or (bool(self.tensors) and self.tensors[0].numel() > LARGE)
+        return len(self.items) >= MOST_ITEMS or (
+            bool(self.tensors) and self.tensors[0].numel() > LARGE
+        )
 
 
 def constant_in(op: Op, may_be_rebuilt: bool) -> float | None:
     """The one Python number among the operands, or the value of a tensor that may have been made from one."""
     others = [item for item in op.items if type(item) is not PLAIN[0] and type(item) is not int]
-    found = [item for item in others if issubclass(type(item), Real) and not issubclass(type(item), Integral)]
+    found = [
+        item
+        for item in others
+        if issubclass(type(item), Real) and not issubclass(type(item), Integral)
+    ]
     if may_be_rebuilt:
-        found += [one for one in op.tensors if not one.requires_grad and one.is_cpu and one.is_floating_point()]
+        found += [
+            one
+            for one in op.tensors
+            if not one.requires_grad and one.is_cpu and one.is_floating_point()
+        ]
     return float(found[0]) if len(found) == 1 else None
 
 

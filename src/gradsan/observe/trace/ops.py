@@ -31,8 +31,22 @@ from gradsan.observe import stacks
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.graph.records import CUTS
 from gradsan.observe.trace.drops import DropWatch
-from gradsan.observe.trace.operands import MOST_ITEMS, PLAIN, Op, constant_in, is_literal_zero, items_in
-from gradsan.observe.trace.provenance import UNKNOWN, Provenance, leaves_under, merged, terms_under, way_down
+from gradsan.observe.trace.operands import (
+    MOST_ITEMS,
+    PLAIN,
+    Op,
+    constant_in,
+    is_literal_zero,
+    items_in,
+)
+from gradsan.observe.trace.provenance import (
+    UNKNOWN,
+    Provenance,
+    leaves_under,
+    merged,
+    terms_under,
+    way_down,
+)
 from gradsan.observe.weights.ledger import GradientWatch
 
 _FOLLOWED = "gradsan.followed"
@@ -42,7 +56,9 @@ _TAKES_FORM_ONLY = frozenset(
 )
 _TAKES_FORM_OF_OTHERS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _REPLACES_VALUES = frozenset({"copy_", "zero_", "fill_", "normal_", "uniform_"})
-_BUILDS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new", "scalar_tensor", "full"})
+_BUILDS = frozenset(
+    {"tensor", "as_tensor", "asarray", "new_tensor", "Tensor", "new", "scalar_tensor", "full"}
+)
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__float__", "__int__"})
 _DETACHES = frozenset({"detach", "detach_", "data"})
 _CLEARS = frozenset({"zero_", "fill_", "_foreach_zero_"})
@@ -53,7 +69,9 @@ _NEEDS_READING = _TAKES_FORM_ONLY | _TAKES_FORM_OF_OTHERS | _BUILDS | {"zeros"}
 
 
 class OpReader:
-    def __init__(self, history: History, gradients: GradientWatch, emit: Callable[[Traced], None]) -> None:
+    def __init__(
+        self, history: History, gradients: GradientWatch, emit: Callable[[Traced], None]
+    ) -> None:
         self.history, self._emit = history, emit
         self.provenance = Provenance()
         self.followed: frozenset[int] = frozenset()
@@ -64,7 +82,9 @@ class OpReader:
         self._drops = DropWatch(history)
         self._read: dict[int, int] = {}
         """The leaves whose gradients were read, each by its own id and by that of its memory."""
-        self.inference: weakref.WeakKeyDictionary[torch.UntypedStorage, Stack] = weakref.WeakKeyDictionary()
+        self.inference: weakref.WeakKeyDictionary[torch.UntypedStorage, Stack] = (
+            weakref.WeakKeyDictionary()
+        )
         """Where each inference tensor was made."""
         self._special: dict[str, Callable[[Op, Any, FrameType], None]] = {
             "grad": self._read_grad,
@@ -137,19 +157,37 @@ class OpReader:
         if special := self._special.get(name):
             special(op, result, frame)
             return
-        outputs = [result] if type(result) is PLAIN[0] else [x for x in items_in([result]) if type(x) in PLAIN]
+        outputs = (
+            [result]
+            if type(result) is PLAIN[0]
+            else [x for x in items_in([result]) if type(x) in PLAIN]
+        )
         if (versions := list(map(nodes.version, op.tensors))) != op.versions:
-            written = [one for one, was, now in zip(op.tensors, op.versions, versions, strict=True) if now != was]
-            for tensor in written if name.startswith("_foreach") else written[:1]:  # the others may be views of it
+            written = [
+                one
+                for one, was, now in zip(op.tensors, op.versions, versions, strict=True)
+                if now != was
+            ]
+            for tensor in (
+                written if name.startswith("_foreach") else written[:1]
+            ):  # the others may be views of it
                 self._note_write(name, tensor, frame)
                 outputs.append(tensor)
-        if name in _ESCAPES and op.tensors and frame.f_globals.get("__name__") != "torch._tensor_str":
+        if (
+            name in _ESCAPES
+            and op.tensors
+            and frame.f_globals.get("__name__") != "torch._tensor_str"
+        ):
             sources = self._sources(name, op, "number", frame)
             if sources is not UNKNOWN and frame.f_code.co_name != "__format__":
                 self.provenance.escape(result, sources)
         if self._read and name in _STEPS and op.tensors:
             self._note_descent(name, op, frame)
-        if op.attached and self.history.replicas and (torch.is_grad_enabled() or self._is_checkpointed):
+        if (
+            op.attached
+            and self.history.replicas
+            and (torch.is_grad_enabled() or self._is_checkpointed)
+        ):
             self._note_uses(op, frame)
         for output in outputs:
             self._note_output(name, op.behind(output) if len(outputs) > 1 else op, output, frame)
@@ -157,7 +195,9 @@ class OpReader:
     def _note_output(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
         if not output.requires_grad:
             self._note_constant(name, op, output, frame)
-        elif not op.attached or (name == "tensor" and output.is_leaf):  # torch.tensor(x, requires_grad=True)
+        elif not op.attached or (
+            name == "tensor" and output.is_leaf
+        ):  # torch.tensor(x, requires_grad=True)
             self.provenance.assign(output, sources := self._sources(name, op, "rebuild", frame))
             self.emit(RequiresGrad(stacks.caller(frame)[0], id(output), True, sources.cuts))
         elif len(op.attached) < len(op.items) or self.followed:
@@ -170,12 +210,16 @@ class OpReader:
         provenance, found = self.provenance, []
         if name in _BUILDS and not op.tensors:
             return provenance.of_data(op.items)
-        for item in op.items[:1] if name in _TAKES_FORM_OF_OTHERS else op.items[name in _REPLACES_VALUES :]:
+        for item in (
+            op.items[:1] if name in _TAKES_FORM_OF_OTHERS else op.items[name in _REPLACES_VALUES :]
+        ):
             if type(item) is float:
                 found.append(provenance.of_number(item))
             elif (type(item) is PLAIN[0] or type(item) is PLAIN[1]) and not item.requires_grad:
                 found.append(provenance.of(item))
-        return merged([sources for sources in found if sources is not UNKNOWN]) if found else UNKNOWN
+        return (
+            merged([sources for sources in found if sources is not UNKNOWN]) if found else UNKNOWN
+        )
 
     def _note_operands(self, name: str, op: Op, output: torch.Tensor, frame: FrameType) -> None:
         cuts, guessed = self._carried(name, op)
@@ -221,15 +265,21 @@ class OpReader:
         if output.is_inference() and (memory := nodes.memory_of(output)) is not None:
             self.inference.setdefault(memory, stacks.caller(frame)[0])
         is_discrete = not (output.is_floating_point() or output.is_complex())
-        reason: Reason = "detach" if name in _DETACHES else "rebuild" if name in _BUILDS else "discrete"
+        reason: Reason = (
+            "detach" if name in _DETACHES else "rebuild" if name in _BUILDS else "discrete"
+        )
         sources = self._sources(name, op, reason, frame)
         if not sources.cuts and is_literal_zero(name, op, output):
             self.emit(Zero(stacks.caller(frame)[0]))
         if sources is UNKNOWN and name not in _REPLACES_VALUES:
             return
         is_meant = is_discrete or name in _SAYS_CONSTANT or not torch.is_grad_enabled()
-        if is_meant and frame.f_globals.get("__name__") != "torch.autograd.functional":  # jacobian() detaches its own
-            sources = Sources(tuple(cut for cut in sources.cuts if cut.reason != "gradient"), sources.guessed)
+        if (
+            is_meant and frame.f_globals.get("__name__") != "torch.autograd.functional"
+        ):  # jacobian() detaches its own
+            sources = Sources(
+                tuple(cut for cut in sources.cuts if cut.reason != "gradient"), sources.guessed
+            )
         self.provenance.assign(output, sources)
 
     def _sources(self, name: str, op: Op, reason: Reason, frame: FrameType) -> Sources:
@@ -238,11 +288,17 @@ class OpReader:
             attached = [tensor for tensor in attached if tensor is op.items[0]]
         if not attached or name in _TAKES_FORM_ONLY:
             return carried
-        if reason == "discrete" and (torch.is_inference_mode_enabled() or not torch.is_grad_enabled()):
+        if reason == "discrete" and (
+            torch.is_inference_mode_enabled() or not torch.is_grad_enabled()
+        ):
             reason = "inference" if torch.is_inference_mode_enabled() else "no-grad"
             switch = self._switch if reason == "no-grad" else None
             for cut in carried.cuts:  # all that one region computes is one cut
-                if cut.reason == reason and cut.switch is switch and cut.before == self.history.begun:
+                if (
+                    cut.reason == reason
+                    and cut.switch is switch
+                    and cut.before == self.history.begun
+                ):
                     cut.leaves |= leaves_under(attached)
                     return carried
         own = Sources((cut := self.cut(reason, name, leaves_under(attached), frame),))
@@ -266,27 +322,45 @@ class OpReader:
     def note_gradients(self, call: Call, gradients: Iterable[Any], stack: Stack) -> None:
         """`stack` is where the program got them."""
         if (cut := self._cuts.get(key := (call, stack))) is None:
-            cut = self._cuts[key] = Cut(stack, "gradient", call.api, call.depends or frozenset(), call=call)
+            cut = self._cuts[key] = Cut(
+                stack, "gradient", call.api, call.depends or frozenset(), call=call
+            )
             self.emit(cut)
         for gradient in gradients:
             if type(gradient) is PLAIN[0] and not gradient.requires_grad:
                 self.provenance.assign(gradient, Sources((cut,)))
 
     def _note_write(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
-        if frame.f_code.co_name == "_load_from_state_dict" and (made := self.history.parameters.get(id(tensor))):
+        if frame.f_code.co_name == "_load_from_state_dict" and (
+            made := self.history.parameters.get(id(tensor))
+        ):
             made.is_copy = True
-        through_data = not tensor.requires_grad and [cut.op for cut in self.provenance.of(tensor).cuts[:1]] == ["data"]
+        through_data = not tensor.requires_grad and [
+            cut.op for cut in self.provenance.of(tensor).cuts[:1]
+        ] == ["data"]
         self.emit(
-            Write(stacks.caller(frame)[0], name, nodes.storage_of(tensor)[0], torch.is_grad_enabled(), through_data)
+            Write(
+                stacks.caller(frame)[0],
+                name,
+                nodes.storage_of(tensor)[0],
+                torch.is_grad_enabled(),
+                through_data,
+            )
         )
         if leaf := self._gradients.leaf_of(tensor):
             stack, is_whole = stacks.caller(frame)[0], tensor.nbytes == nodes.storage_of(tensor)[1]
-            self.emit(ZeroGrad(stack, frozenset({leaf})) if name in _CLEARS and is_whole else GradWrite(stack, leaf))
+            self.emit(
+                ZeroGrad(stack, frozenset({leaf}))
+                if name in _CLEARS and is_whole
+                else GradWrite(stack, leaf)
+            )
         else:
             self._note_update(tensor, frame)
 
     def _note_update(self, tensor: torch.Tensor, frame: FrameType) -> None:
-        if leaf := self._read.pop(id(nodes.memory_of(tensor)), None) or self._read.pop(id(tensor), None):
+        if leaf := self._read.pop(id(nodes.memory_of(tensor)), None) or self._read.pop(
+            id(tensor), None
+        ):
             self.emit(HandUpdate(stacks.caller(frame)[0], leaf))
 
     def _note_descent(self, name: str, op: Op, frame: FrameType) -> None:
@@ -295,7 +369,9 @@ class OpReader:
             return
         cuts = [cut for one in op.tensors[1:] for cut in self.provenance.of(one).cuts]
         # Under no_grad a value is not followed back to the gradient that it comes from.
-        is_subtracted = name in ("sub", "__sub__") and len(op.tensors) > 1 and not torch.is_grad_enabled()
+        is_subtracted = (
+            name in ("sub", "__sub__") and len(op.tensors) > 1 and not torch.is_grad_enabled()
+        )
         if is_subtracted or any(cut.reason == "gradient" for cut in cuts):
             self.history.descents[leaf] = stacks.caller(frame)[0]
 
@@ -304,7 +380,11 @@ class OpReader:
             self._note_update(op.tensors[0], frame)
 
     def _read_grad(self, op: Op, gradient: Any, frame: FrameType) -> None:
-        if gradient is None or not op.tensors or not self._gradients.note_read(op.tensors[0], gradient, frame):
+        if (
+            gradient is None
+            or not op.tensors
+            or not self._gradients.note_read(op.tensors[0], gradient, frame)
+        ):
             return
         leaf, own = id(op.tensors[0]), nodes.memory_of(op.tensors[0])
         if own is not None and type(gradient) in PLAIN:

@@ -33,12 +33,16 @@ def merged(sources: list[Sources]) -> Sources:
         return UNKNOWN
     if sources.count(sources[0]) == len(sources):
         return sources[0]
-    cuts, guessed = (dict.fromkeys(cut for one in part for cut in one) for part in zip(*sources, strict=True))
+    cuts, guessed = (
+        dict.fromkeys(cut for one in part for cut in one) for part in zip(*sources, strict=True)
+    )
     return Sources(tuple(cuts)[:MOST_CUTS], tuple(guessed)[:MOST_CUTS])
 
 
 def _is_whole(value: object) -> bool:
-    return type(value) is int or type(value) is bool or (type(value) is float and value.is_integer())
+    return (
+        type(value) is int or type(value) is bool or (type(value) is float and value.is_integer())
+    )
 
 
 class Provenance:
@@ -54,13 +58,19 @@ class Provenance:
         if (known := self._by_memory.get(id(memory))) and known[0]() is memory:
             return known[1]
         # No mode sees from_numpy(), but its result has memory that is not its own.
-        return self._last_array if self._last_array is not UNKNOWN and not memory.resizable() else UNKNOWN
+        return (
+            self._last_array
+            if self._last_array is not UNKNOWN and not memory.resizable()
+            else UNKNOWN
+        )
 
     def assign(self, tensor: torch.Tensor, sources: Sources) -> None:
         if (memory := nodes.memory_of(tensor)) is not None:
             self._by_memory[id(memory)] = weakref.ref(memory), sources
         if len(self._by_memory) > self._prune_at:
-            self._by_memory = {key: known for key, known in self._by_memory.items() if known[0]() is not None}
+            self._by_memory = {
+                key: known for key, known in self._by_memory.items() if known[0]() is not None
+            }
             self._prune_at = 1000 + 2 * len(self._by_memory)
 
     def of_number(self, number: float) -> Sources:
@@ -72,7 +82,9 @@ class Provenance:
         if any(map(any, known)):
             return merged([one for one in known if one is not UNKNOWN])
         numbers = [value for value in values if not issubclass(type(value), _OPTIONS)]
-        if all(map(_is_whole, numbers)):  # a constant, as in torch.tensor(0.0), unless an index or a count escaped
+        if all(
+            map(_is_whole, numbers)
+        ):  # a constant, as in torch.tensor(0.0), unless an index or a count escaped
             guessed = tuple(cut for cut in self._last_escape.guessed if cut.reason == "discrete")
             return Sources((), guessed) if guessed else UNKNOWN
         return self._last_escape
@@ -97,7 +109,9 @@ class Provenance:
         """Values change while nothing is traced, but a frozen parameter stays one."""
         self._by_number.clear()
         self._by_memory = {
-            key: known for key, known in self._by_memory.items() if [cut.reason for cut in known[1].cuts] == ["frozen"]
+            key: known
+            for key, known in self._by_memory.items()
+            if [cut.reason for cut in known[1].cuts] == ["frozen"]
         }
 
 
@@ -108,7 +122,9 @@ def terms_under(tensors: Iterable[torch.Tensor], numbering: Numbering) -> frozen
         if len(found) < _MOST_TERMS and op_of(node.name()) in _SCALES:
             below = [other for other, _ in nodes.edges(node) if other is not None]
             found += below if len(below) == 1 or op_of(node.name()) in LINEAR_OPS else ()
-    return frozenset(numbering.sequence(node) for node in found if type(node) is not ACCUMULATE_GRAD)
+    return frozenset(
+        numbering.sequence(node) for node in found if type(node) is not ACCUMULATE_GRAD
+    )
 
 
 def way_down(tensor: torch.Tensor, numbering: Numbering) -> tuple[Waypoint, ...]:
@@ -127,7 +143,11 @@ def leaves_under(tensors: Iterable[torch.Tensor]) -> frozenset[int]:
     for tensor in tensors:
         base = nodes.base_of(tensor)
         node = nodes.settled_grad_fn(tensor) or base.grad_fn  # a view made under no_grad has none
-        found.append(frozenset({id(base if base.requires_grad else tensor)}) if node is None else _leaves_under(node))
+        found.append(
+            frozenset({id(base if base.requires_grad else tensor)})
+            if node is None
+            else _leaves_under(node)
+        )
     return _union(found)
 
 
@@ -152,4 +172,6 @@ def _leaves_under(root: LiveNode) -> frozenset[int]:
 def _union(sets: list[frozenset[int]]) -> frozenset[int]:
     """One of them, where it holds all the others, so that a chain of nodes shares one set."""
     largest = max(sets, key=len, default=frozenset())
-    return largest if all(one is largest or one <= largest for one in sets) else largest.union(*sets)
+    return (
+        largest if all(one is largest or one <= largest for one in sets) else largest.union(*sets)
+    )

@@ -171,9 +171,16 @@ class Tracer:
         """For a call that wrote nothing, whose operands are therefore as they were."""
         sampler = self.sampler
         may_pass = sampler.ops_left > 0 and not (self.births or functions.is_transformed())
-        if not may_pass or name in self.listeners or not arguments or type(arguments[0]) not in PLAIN:
+        if (
+            not may_pass
+            or name in self.listeners
+            or not arguments
+            or type(arguments[0]) not in PLAIN
+        ):
             return self.before(name, arguments, {})
-        if not (self.ops.is_uneventful(arguments, result) or self.ops.passes_on(name, arguments, result)):
+        if not (
+            self.ops.is_uneventful(arguments, result) or self.ops.passes_on(name, arguments, result)
+        ):
             return self.before(name, arguments, {})
         sampler.ops_left -= 1
         if sampler.allowance > 0 and arguments[0].numel() > LARGE:
@@ -184,7 +191,11 @@ class Tracer:
         try:
             if self._watch.suspend():
                 # Not owner.parameters(), which a subclass may have replaced.
-                cleared = parameters_of(owner) if isinstance(owner, Optimizer) else torch.nn.Module.parameters(owner)
+                cleared = (
+                    parameters_of(owner)
+                    if isinstance(owner, Optimizer)
+                    else torch.nn.Module.parameters(owner)
+                )
                 self.ops.emit(ZeroGrad(stacks.caller(frame)[0], frozenset(map(id, cleared))))
         except Exception:
             self._give_up()

@@ -47,7 +47,12 @@ class _Look:
 
     @property
     def has_arrived(self) -> bool:
-        answers = [answer for one in self.asked for answer in (one.moved, one.is_spoiled, one.has_gradient) if answer]
+        answers = [
+            answer
+            for one in self.asked
+            for answer in (one.moved, one.is_spoiled, one.has_gradient)
+            if answer
+        ]
         return all(answer.value is not None for answer in (*answers, self.scale_has_collapsed))
 
 
@@ -68,15 +73,23 @@ class Auditor:
         """After the call has run. Gives an audit if one has just been completed."""
         call = backward.call
         self.records.drop_dead()
-        reached = [leaf for leaf in backward.leaves if id(leaf) in (call.leaves or ()) or id(leaf) in call.inputs]
+        reached = [
+            leaf
+            for leaf in backward.leaves
+            if id(leaf) in (call.leaves or ()) or id(leaf) in call.inputs
+        ]
         for leaf in reached:
             self._note_reach(leaf, call)
         if call.nested:
             return None
         if self._look is None and self._sampler.audits(call):
-            self._look = self._ask(reached + list(self._optimizers.parameters().values()), wait=False)
+            self._look = self._ask(
+                reached + list(self._optimizers.parameters().values()), wait=False
+            )
             self._audited_step = call.step
-        elif self._look is None and call.step == self._audited_step:  # each call of a step may reach other leaves
+        elif (
+            self._look is None and call.step == self._audited_step
+        ):  # each call of a step may reach other leaves
             missed = [leaf for leaf in reached if self.records.of(leaf).audited_at < call.step]
             self._look = self._ask(missed, wait=False) if missed else None
         return self._collect()
@@ -126,7 +139,9 @@ class Auditor:
         collapsed = self._gradients.scale_has_collapsed(wait=wait)
         return _Look(self._history.step, bool(self._history.update_count), asked, collapsed)
 
-    def _ask_about(self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool) -> list[_Asked]:
+    def _ask_about(
+        self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool
+    ) -> list[_Asked]:
         is_new = record.moved is None and record.audited_at == self._history.step
         if is_new and record.audited.version == nodes.version(tensor):
             return []
@@ -155,7 +170,9 @@ class Auditor:
             self._take(asked, look)
         living = self._optimizers.living()
         audit = Audit(look.step, self._last_sound_step, self._last_move_step, frozenset(living))
-        audit.without_rate = frozenset(number for number, optimizer in living.items() if has_zero_rate(optimizer))
+        audit.without_rate = frozenset(
+            number for number, optimizer in living.items() if has_zero_rate(optimizer)
+        )
         audit.scale_has_collapsed = bool(look.scale_has_collapsed.value)
         if all(asked.record.is_finite for asked in look.asked):
             self._last_sound_step = look.step
@@ -171,7 +188,9 @@ class Auditor:
             record.still_since = self._last_move_step = look.step
         if asked.has_gradient is not None:
             # Momentum and decay go on moving a weight whose gradient is all zeros.
-            has_stalled = not asked.has_gradient.value and look.step >= record.last_reached + STALLED_STEPS
+            has_stalled = (
+                not asked.has_gradient.value and look.step >= record.last_reached + STALLED_STEPS
+            )
         else:
             has_stalled = asked.may_stall and look.step >= record.still_since + STALLED_STEPS
         was_training = record.has_moved and (record.changed.value or record.trained_by is None)
@@ -179,8 +198,12 @@ class Auditor:
             record.trained_by = record.first_call
             record.begin_anew(self._history.step)
 
-    def describe(self, tensor: torch.Tensor, owners: dict[int, frozenset[int]], *, wait: bool) -> Leaf:
-        leaf = Leaf(id(tensor), isinstance(tensor, torch.nn.Parameter), owners.get(id(tensor), frozenset()))
+    def describe(
+        self, tensor: torch.Tensor, owners: dict[int, frozenset[int]], *, wait: bool
+    ) -> Leaf:
+        leaf = Leaf(
+            id(tensor), isinstance(tensor, torch.nn.Parameter), owners.get(id(tensor), frozenset())
+        )
         if record := self.records.find(tensor):
             leaf.moved = record.has_moved or bool(record.has_changed(tensor, wait=wait))
             if record.last_walk and record.last_walk[1] != nodes.version(tensor):
@@ -191,16 +214,23 @@ class Auditor:
         """Of these leaves, and of those that optimizers hold."""
         owners = self._optimizers.owners()
         tensors = self._optimizers.parameters() | {id(leaf): leaf for leaf in reached}
-        return {key: self._state(tensor, owners.get(key, frozenset()), wait=wait) for key, tensor in tensors.items()}
+        return {
+            key: self._state(tensor, owners.get(key, frozenset()), wait=wait)
+            for key, tensor in tensors.items()
+        }
 
     def _state(self, tensor: torch.Tensor, optimizers: frozenset[int], *, wait: bool) -> LeafState:
-        state = LeafState(id(tensor), tensor.numel(), isinstance(tensor, torch.nn.Parameter), optimizers)
+        state = LeafState(
+            id(tensor), tensor.numel(), isinstance(tensor, torch.nn.Parameter), optimizers
+        )
         state.requires_grad = tensor.requires_grad
         record = self.records.find(tensor)
         is_stepped = not optimizers.isdisjoint(self._history.stepping)
         # Nearly every weight of a healthy run, so it is spared the questions below.
         is_training = is_stepped and record and record.first_call and record.changed.value
-        is_readable = state.requires_grad and (is_training or (tensor.is_leaf and nodes.has_plain_data(tensor)))
+        is_readable = state.requires_grad and (
+            is_training or (tensor.is_leaf and nodes.has_plain_data(tensor))
+        )
         if is_readable and record is None:
             record = self.records.of(tensor)
         if record:

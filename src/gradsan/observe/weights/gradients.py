@@ -43,18 +43,28 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_mkldnn:
         return tensor.to_dense()
-    return tensor if tensor.layout is torch.strided else (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return (
+        tensor
+        if tensor.layout is torch.strided
+        else (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    )
 
 
 def norm_of(values: torch.Tensor) -> float:
     """Scaled first, since the squares of a vanishing or exploding gradient leave the range of float32."""
     sizes = values.abs() if values.element_size() > 2 else values.float().abs()
     largest = float(sizes.max()) if sizes.numel() else 0.0
-    return float(sizes.div_(largest).square_().sum().sqrt()) * largest if 0 < largest < math.inf else largest
+    return (
+        float(sizes.div_(largest).square_().sum().sqrt()) * largest
+        if 0 < largest < math.inf
+        else largest
+    )
 
 
 def read(
-    parameters: Iterable[torch.Tensor], gradient_of: Callable[[torch.Tensor], torch.Tensor | None], scale: float = 1.0
+    parameters: Iterable[torch.Tensor],
+    gradient_of: Callable[[torch.Tensor], torch.Tensor | None],
+    scale: float = 1.0,
 ) -> dict[int, Reading]:
     found = {}
     for parameter in parameters:

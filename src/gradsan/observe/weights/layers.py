@@ -71,8 +71,12 @@ def obstacles_in(optimizer: Optimizer) -> dict[int, str]:
         for parameter in group["params"]:
             if group.get("lr") is not None and float(group["lr"]) == 0:
                 found[id(parameter)] = "the learning rate is 0"
-            elif is_built_in and not isinstance(optimizer, torch.optim.LBFGS):  # that one stops at a tolerance
-                found[id(parameter)] = f"the update rounds away in {str(parameter.dtype).removeprefix('torch.')}"
+            elif is_built_in and not isinstance(
+                optimizer, torch.optim.LBFGS
+            ):  # that one stops at a tolerance
+                found[id(parameter)] = (
+                    f"the update rounds away in {str(parameter.dtype).removeprefix('torch.')}"
+                )
             else:
                 found[id(parameter)] = f"{type(optimizer).__name__}.step() changed nothing"
     return found
@@ -81,13 +85,21 @@ def obstacles_in(optimizer: Optimizer) -> dict[int, str]:
 def table(models: Models, loose: Mapping[str, torch.Tensor], evidence: Evidence) -> list[Layer]:
     """`loose` are leaves that belong to no module."""
     groups: list[tuple[str, str, list[torch.Tensor]]] = [
-        (".".join(path) or type(module).__name__, type(module).__name__, list(module.parameters(recurse=False)))
+        (
+            ".".join(path) or type(module).__name__,
+            type(module).__name__,
+            list(module.parameters(recurse=False)),
+        )
         for path, module in models.modules.items()
     ]
     groups += [(name, "tensor", [leaf]) for name, leaf in loose.items()]
     groups = [group for group in groups if any(one.numel() for one in group[2])]
     placed, place, seen = [], -1, set[int]()
-    for name, kind, parameters in groups:  # one that no node shows stays behind the one registered before it
+    for (
+        name,
+        kind,
+        parameters,
+    ) in groups:  # one that no node shows stays behind the one registered before it
         keys = set(map(id, parameters))
         uses = [evidence.uses[key] for key in keys - seen if key in evidence.uses]
         place = min(uses) if uses else place
@@ -142,10 +154,17 @@ def _change(keys: list[int], evidence: Evidence) -> float | None:
     may_have_missed = False
     for key in keys:
         old, new = evidence.before.get(key), evidence.after.get(key)
-        if old is None or new is None or old.values.shape != new.values.shape or not old.values.numel():
+        if (
+            old is None
+            or new is None
+            or old.values.shape != new.values.shape
+            or not old.values.numel()
+        ):
             continue
         changes.append(norm_of(new.values - old.values) * math.sqrt(old.stride))
-        if old.stride > 1 and (reading := evidence.readings.get(key)):  # a batch uses few rows of a large embedding
+        if old.stride > 1 and (
+            reading := evidence.readings.get(key)
+        ):  # a batch uses few rows of a large embedding
             may_have_missed |= 0 < reading.values - reading.zeros < _ENOUGH_SAMPLED * old.stride
     change = math.hypot(*changes)
     if not changes or not math.isfinite(change) or (may_have_missed and not change):

@@ -84,7 +84,11 @@ class GradientWatch:
             return
         with nodes.unobserved():
             self._at_step |= self.stamps(parameters_of(optimizer))
-        if calls[-1].is_scaled and (scaler := self.scaler) and scaling.has_unscaled(scaler, optimizer):
+        if (
+            calls[-1].is_scaled
+            and (scaler := self.scaler)
+            and scaling.has_unscaled(scaler, optimizer)
+        ):
             self.record("unscaled", map(id, parameters_of(optimizer)))
         for listener in self.before_step:
             listener(optimizer)
@@ -129,7 +133,9 @@ class GradientWatch:
         with nodes.hidden_from_modes():
             size = tensor.numel() if isinstance(tensor, torch.Tensor) else 0
         for replica in self._history.replicas:
-            if size in replica.sizes and self._history.begun > self._history.ledger.last("reduced", replica.names):
+            if size in replica.sizes and self._history.begun > self._history.ledger.last(
+                "reduced", replica.names
+            ):
                 self.record("reduced", replica.names)
 
     def of(self, leaf: torch.Tensor) -> torch.Tensor | None:
@@ -143,7 +149,11 @@ class GradientWatch:
         found, version = {}, nodes.version
         for leaf in leaves:
             gradient = leaf.grad if leaf.is_leaf else None
-            found[id(leaf)] = self._at_step.get(id(leaf)) if gradient is None else (id(gradient), version(gradient))
+            found[id(leaf)] = (
+                self._at_step.get(id(leaf))
+                if gradient is None
+                else (id(gradient), version(gradient))
+            )
         return found
 
     def norm(self, leaves: Iterable[torch.Tensor]) -> float | None:
@@ -153,7 +163,9 @@ class GradientWatch:
             return None
         return math.hypot(*(float(torch.linalg.vector_norm(one.detach())) for one in gradients))
 
-    def is_nonzero(self, leaves: Iterable[torch.Tensor], *, unreadable: bool, wait: bool = False) -> Answer:
+    def is_nonzero(
+        self, leaves: Iterable[torch.Tensor], *, unreadable: bool, wait: bool = False
+    ) -> Answer:
         """Whether any of their gradients has an element that is not zero. `unreadable` stands for a sparse one."""
         flags: list[torch.Tensor] = []
         for gradient in map(self.of, leaves):

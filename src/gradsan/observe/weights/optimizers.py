@@ -12,7 +12,12 @@ from gradsan.model.history import History
 from gradsan.observe import stacks
 
 _MOST_PARAMETERS = 100_000
-_COPYING = ("__deepcopy__", "_rebuild_parameter", "_rebuild_parameter_with_state", "_load_from_state_dict")
+_COPYING = (
+    "__deepcopy__",
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+    "_load_from_state_dict",
+)
 """The functions of PyTorch that make a parameter from values that exist already."""
 
 
@@ -36,18 +41,24 @@ class Optimizers:
 
     def note_group(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The optimizer has just been given a group of parameters."""
-        built = self.history.optimizers.setdefault(self.number(optimizer), OptimizerBuilt(stacks.caller(frame)[0]))
+        built = self.history.optimizers.setdefault(
+            self.number(optimizer), OptimizerBuilt(stacks.caller(frame)[0])
+        )
         built.step, built.parameters_made = self.history.step, self._parameters_made
 
     def note_parameter(self, parameter: torch.Tensor, frame: FrameType) -> ParameterMade:
         if len(self.history.parameters) > _MOST_PARAMETERS:
             self.history.parameters.clear()
         stack, is_copy = stacks.caller(frame)[0], frame.f_code.co_name in _COPYING
-        made = ParameterMade(id(parameter), stack, self._parameters_made, self.history.step, is_copy)
+        made = ParameterMade(
+            id(parameter), stack, self._parameters_made, self.history.step, is_copy
+        )
         self.history.parameters[made.identity] = made
         self.history.explained.discard(made.identity)  # a dead tensor may have had this id
         self.history.ledger.forget(made.identity)
-        self.history.replicas[:] = [one for one in self.history.replicas if made.identity not in one.names]
+        self.history.replicas[:] = [
+            one for one in self.history.replicas if made.identity not in one.names
+        ]
         self._parameters_made += 1
         return made
 

@@ -29,7 +29,11 @@ class Reruns:
         self._is_likely |= any(answer.value for answer in self._asked)
         self._asked = [answer for answer in self._asked if answer.value is None]
         again: dict[Call, list[LiveNode]] = {}
-        kinds = {kind for kind in set(map(type, backward.running)) if op_of(kind.__name__) not in VIEW_OPS}
+        kinds = {
+            kind
+            for kind in set(map(type, backward.running))
+            if op_of(kind.__name__) not in VIEW_OPS
+        }
         kinds.discard(ACCUMULATE_GRAD)
         for node in backward.running:
             if type(node) in kinds and (earlier := node.metadata.get(LAST_RUN)) is not None:
@@ -38,8 +42,12 @@ class Reruns:
         for earlier, old in again.items():
             below = backward.numbers if set(backward.roots).issubset(old) else nodes.walk(old) or ()
             leaves = [node for node in below if type(node) is ACCUMULATE_GRAD]
-            if changed := [leaf for leaf in leaves if self._has_changed(leaf, earlier, backward.call)]:
-                found.append(StaleNodes(earlier, list(map(number, old)), list(map(number, changed))))
+            if changed := [
+                leaf for leaf in leaves if self._has_changed(leaf, earlier, backward.call)
+            ]:
+                found.append(
+                    StaleNodes(earlier, list(map(number, old)), list(map(number, changed)))
+                )
         return found
 
     def _has_changed(self, leaf: LiveNode, earlier: Call, call: Call) -> bool:
@@ -52,7 +60,9 @@ class Reruns:
             return False
         answer = was.changed(tensor, wait=self._is_likely or was.version != nodes.version(tensor))
         if answer.value is None:
-            if not self._asked and call.step < 4 * _ANSWER_STEPS:  # later, the next routine walk is soon enough
+            if (
+                not self._asked and call.step < 4 * _ANSWER_STEPS
+            ):  # later, the next routine walk is soon enough
                 self.sampler.walk_in(call.step + _ANSWER_STEPS)
             self._asked.append(answer)
         return bool(answer.value)

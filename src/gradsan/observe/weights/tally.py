@@ -36,7 +36,11 @@ class Tally:
     def count(self, updates: int) -> Weights | None:
         while self._records.departed:
             self._departed.trained += self._records.departed.pop().has_moved
-        records = {key: one for key, one in self._records.by_identity.items() if one.is_weight or one.has_moved}
+        records = {
+            key: one
+            for key, one in self._records.by_identity.items()
+            if one.is_weight or one.has_moved
+        }
         weights = Weights(trained=self._departed.trained, updates=updates)
         weights.frozen = len(self._frozen - records.keys())
         weights.idle = len(self._unused - records.keys())
@@ -51,7 +55,9 @@ class Tally:
                 weights.unread += record.audited.sum is not None or key in self._unused
             else:
                 weights.idle += 1
-        weights.still_since = _still_since(list(records.values()), has_trained=bool(weights.trained))
+        weights.still_since = _still_since(
+            list(records.values()), has_trained=bool(weights.trained)
+        )
         return weights if records or self._frozen or weights.trained else None
 
 

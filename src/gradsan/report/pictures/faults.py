@@ -16,7 +16,9 @@ _STRETCH = 3
 LEGEND = "Arrows follow the forward pass; backward() walks them in reverse."
 
 
-def _sketch(scene: Scene, failing: Node | None, band: Callable[[Node], str] = lambda node: "") -> Sketch:
+def _sketch(
+    scene: Scene, failing: Node | None, band: Callable[[Node], str] = lambda node: ""
+) -> Sketch:
     sketch = Sketch(scene.graph, Replay.of(scene, failing), band)
     sketch.leaf_names = scene.leaf_names
     return sketch
@@ -72,7 +74,9 @@ class Reused:
     """The second call does not fail."""
 
 
-def reuse(scene: Scene, value: Reused, band: Callable[[Node], str], step_bands: dict[int, str]) -> Picture:
+def reuse(
+    scene: Scene, value: Reused, band: Callable[[Node], str], step_bands: dict[int, str]
+) -> Picture:
     graph, earlier = scene.graph, value.earlier
     failing = None if value.is_stale else value.spent[0]
     sketch = _sketch(scene, failing, band)
@@ -90,7 +94,10 @@ def reuse(scene: Scene, value: Reused, band: Callable[[Node], str], step_bands: 
     if value.is_stale or earlier.retains:
         outcome = "keeps this graph" if earlier.retains else "runs this graph"
     first = sketch.event(
-        earlier.api, innermost(earlier.stack), step_bands.get(earlier.step, ""), f"earlier call: {outcome}"
+        earlier.api,
+        innermost(earlier.stack),
+        step_bands.get(earlier.step, ""),
+        f"earlier call: {outcome}",
     )
     sketch.join(sketch.box_of[below[-1]], first, "event")
 
@@ -100,10 +107,14 @@ def reuse(scene: Scene, value: Reused, band: Callable[[Node], str], step_bands: 
     top = above[0] if above else value.node
     if failing and failing not in sketch.box_of:  # the pass gets to another old value first
         way = graph.route(sketch.box_of, lambda node: node is failing)
-        _add_way(sketch, way or graph.route(graph.root_nodes, lambda node: node is failing) or [failing])
+        _add_way(
+            sketch, way or graph.route(graph.root_nodes, lambda node: node is failing) or [failing]
+        )
     _add_sources(sketch, value.node)
     outcome = "gets the old values" if value.is_stale else "needs them, and FAILS"
-    second = _add_call(sketch, scene.call, step_bands.get(scene.call.step, ""), f"later call: {outcome}")
+    second = _add_call(
+        sketch, scene.call, step_bands.get(scene.call.step, ""), f"later call: {outcome}"
+    )
     sketch.join(sketch.box_of[top], second, "path")
     return _finish(sketch)
 
@@ -125,7 +136,11 @@ def overwritten(scene: Scene, saver: Node, tensor: str, write: Site | None) -> P
     sketch.spoiled = [saver]
     _add_fault(sketch, scene.call, saver, f"saves {tensor}", "needs the old values, and FAILS")
     if write:
-        sketch.join(sketch.box_of[saver], sketch.event("the write", write, "", "overwrites what it saved"), "event")
+        sketch.join(
+            sketch.box_of[saver],
+            sketch.event("the write", write, "", "overwrites what it saved"),
+            "event",
+        )
     return _finish(sketch)
 
 
@@ -144,7 +159,9 @@ def not_finite(scene: Scene, node: Node, remark: str) -> Picture:
 def flat(scene: Scene, node: Node, lost: Collection[int], name: str) -> Picture:
     """`lost` are the leaves with no other way to the loss. The others under the node get a gradient elsewhere."""
     sketch = _sketch(scene, None)
-    leaves = [other for other in scene.graph.below([node]) if other.leaf and other.leaf.identity in lost]
+    leaves = [
+        other for other in scene.graph.below([node]) if other.leaf and other.leaf.identity in lost
+    ]
     if leaves:
         box = sketch.add(Group(leaves))
         if name and len(leaves) > 1:
@@ -152,8 +169,16 @@ def flat(scene: Scene, node: Node, lost: Collection[int], name: str) -> Picture:
         box.remark = "every gradient here is zero"
     # In one box with the other sources, their ops would seem to have a way round the node.
     starved = set(scene.graph.above(leaves))
-    between = [other for other in scene.graph.below([node])[1:] if other in starved and not other.leaf]
+    between = [
+        other for other in scene.graph.below([node])[1:] if other in starved and not other.leaf
+    ]
     for group in sketch.folder.gather(between, lambda other: None):
         sketch.add(group)
-    _add_fault(sketch, scene.call, node, "turns every gradient into zero", f"sends only zeros past {node.op}")
+    _add_fault(
+        sketch,
+        scene.call,
+        node,
+        "turns every gradient into zero",
+        f"sends only zeros past {node.op}",
+    )
     return _finish(sketch)

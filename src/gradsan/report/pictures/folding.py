@@ -18,7 +18,10 @@ def _path(node: Node) -> ModulePath:
 def _runs(nodes: Sequence[Node], depth: int) -> list[Group]:
     """The calls of the modules at a depth. What the module around them computes itself lies in between."""
     found = [(key, list(run)) for key, run in groupby(nodes, lambda node: _path(node)[: depth + 1])]
-    return [Group(run, ".".join(key) + " (own ops)" * (0 < len(key) <= depth), "modules") for key, run in found]
+    return [
+        Group(run, ".".join(key) + " (own ops)" * (0 < len(key) <= depth), "modules")
+        for key, run in found
+    ]
 
 
 def _parts(nodes: Sequence[Node], part: Callable[[Node], Hashable]) -> dict[Hashable, list[Node]]:
@@ -31,13 +34,17 @@ def _parts(nodes: Sequence[Node], part: Callable[[Node], Hashable]) -> dict[Hash
 class Folder:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.weights = graph, weights(graph)
-        self._bytes = {node: sum(save.bytes for save in saves) for node, saves in charges(graph.nodes).items()}
+        self._bytes = {
+            node: sum(save.bytes for save in saves) for node, saves in charges(graph.nodes).items()
+        }
 
     def size(self, nodes: Sequence[Node]) -> int:
         """The saved bytes that these nodes answer for."""
         return sum(self._bytes.get(node, 0) for node in nodes)
 
-    def fold(self, nodes: Sequence[Node], part: Callable[[Node], Hashable], room: int = _MOST_BOXES) -> list[Group]:
+    def fold(
+        self, nodes: Sequence[Node], part: Callable[[Node], Hashable], room: int = _MOST_BOXES
+    ) -> list[Group]:
         """Nodes of different parts are never folded together."""
         ops, attached = self._without_weights(nodes)
         parts = _parts(ops, part)
@@ -48,7 +55,9 @@ class Folder:
             if any(map(_path, members)) and (len(members) > 1 or not members[0].holders):
                 groups = self._by_module(members, most)
             else:
-                groups = by_line(members) if len(members) > most else [Group([node]) for node in members]
+                groups = (
+                    by_line(members) if len(members) > most else [Group([node]) for node in members]
+                )
             result += squeezed(repeats(groups, self.size) if len(groups) > most else groups, most)
         return _with_weights(result, attached)
 
@@ -74,7 +83,9 @@ class Folder:
         homes: dict[Node, Node] = {}
         attached: dict[Node, list[Node]] = {}
         for node in reversed(ordered):
-            users = [homes[user] for user in self.graph.consumers_of(node) if user in homes] * (node in self.weights)
+            users = [homes[user] for user in self.graph.consumers_of(node) if user in homes] * (
+                node in self.weights
+            )
             homes[node] = home = min(users, key=lambda user: user.sequence, default=node)
             if home is not node:
                 attached.setdefault(home, []).insert(0, node)
@@ -86,13 +97,21 @@ class Folder:
         while deeper := [
             (depth, -self.size(group.nodes), i)
             for i, (group, depth) in enumerate(parts)
-            if depth and len(parts) <= most and any(len(_path(node)) > depth for node in group.nodes)
+            if depth
+            and len(parts) <= most
+            and any(len(_path(node)) > depth for node in group.nodes)
         ]:
             depth, _, i = min(deeper)
             opened = self._split(parts[i][0].nodes, depth)
             is_nearly_all = len(parts) < most // 4
-            parts[i : i + 1] = opened if len(parts) + len(opened) <= most + 1 or is_nearly_all else [(parts[i][0], 0)]
-        return [one for group, _ in parts for one in ([group] if group.title else by_line(group.nodes))]
+            parts[i : i + 1] = (
+                opened
+                if len(parts) + len(opened) <= most + 1 or is_nearly_all
+                else [(parts[i][0], 0)]
+            )
+        return [
+            one for group, _ in parts for one in ([group] if group.title else by_line(group.nodes))
+        ]
 
     def _split(self, nodes: list[Node], depth: int) -> list[tuple[Group, int]]:
         """Each part, with the depth at which it can be opened further, or 0."""
@@ -119,11 +138,17 @@ class Folder:
 
     def _outline(self, group: Group) -> list[str]:
         """Its ops that take weights, if any. A first layer has fewer of the others, since its input has no graph."""
-        with_weights = [node.op for node in group.nodes if not self.weights.isdisjoint(self.graph.inputs_of(node))]
+        with_weights = [
+            node.op
+            for node in group.nodes
+            if not self.weights.isdisjoint(self.graph.inputs_of(node))
+        ]
         return with_weights or [node.op for node in group.nodes]
 
 
 def _with_weights(groups: list[Group], attached: dict[Node, list[Node]]) -> list[Group]:
     for group in groups:
-        group.nodes = [weight for node in group.nodes for weight in attached.get(node, ())] + group.nodes
+        group.nodes = [
+            weight for node in group.nodes for weight in attached.get(node, ())
+        ] + group.nodes
     return groups

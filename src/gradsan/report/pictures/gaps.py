@@ -27,20 +27,30 @@ def _whole(sketch: Sketch, apart: Collection[Node] = (), beside: int = 0) -> Ske
     """`apart` get boxes of their own, the leaves among them one together. The last `beside` nodes are left out."""
     graph = sketch.graph
     leaves = [node for node in apart if node.leaf]
-    alone = [node for node in dict.fromkeys([*graph.root_nodes, *apart]) if not node.leaf][:_MOST_BOXES]
+    alone = [node for node in dict.fromkeys([*graph.root_nodes, *apart]) if not node.leaf][
+        :_MOST_BOXES
+    ]
     if leaves:
         sketch.add(Group(leaves))
 
     def part(node: Node) -> object:
-        return node if node in alone else bool(node.leaf) or -1 - sum(one.sequence < node.sequence for one in alone)
+        return (
+            node
+            if node in alone
+            else bool(node.leaf) or -1 - sum(one.sequence < node.sequence for one in alone)
+        )
 
-    others = [node for node in graph.nodes[: len(graph.nodes) - beside] if node not in sketch.box_of]
+    others = [
+        node for node in graph.nodes[: len(graph.nodes) - beside] if node not in sketch.box_of
+    ]
     for group in sketch.folder.fold(others, part, _MOST_BOXES + len(alone)):
         sketch.add(group)
     return sketch
 
 
-def _finish(sketch: Sketch, call: Call, outcome: str, *marks: str, after: Collection[int] = ()) -> Picture:
+def _finish(
+    sketch: Sketch, call: Call, outcome: str, *marks: str, after: Collection[int] = ()
+) -> Picture:
     end = sketch.event(call.api, innermost(call.stack), "", outcome, *marks)
     for index in after or {sketch.box_of[root] for root in sketch.graph.root_nodes}:
         sketch.join(index, end, "event")
@@ -56,14 +66,25 @@ def _mark(sketch: Sketch, node: Node, remark: str) -> Box:
 
 def at_cut(scene: Scene, cut: Cut, what: str, outcome: str, *, fails: bool) -> Picture:
     """The graph that led up to a cut, as far as it was traced, and the graph that its result went into."""
-    nodes, made = list(scene.graph.nodes), {node.sequence: node for node in scene.graph.nodes if not node.leaf}
+    nodes, made = (
+        list(scene.graph.nodes),
+        {node.sequence: node for node in scene.graph.nodes if not node.leaf},
+    )
     shared = next((i for i, step in enumerate(cut.way) if step.sequence in made), len(cut.way))
     source = made[cut.way[shared].sequence] if shared < len(cut.way) else None
     for step in reversed(cut.way[:shared]):
         inputs = (source.index,) if source else ()
-        nodes.append(source := Node(len(nodes), step.name, step.sequence, inputs, shape=step.shape, stack=step.stack))
-    rewrapped = {key for key, sources in scene.call.rewrapped.items() if any(cut in part for part in sources)}
-    users = [n for n in scene.graph.nodes if cut in n.cuts or (n.leaf and n.leaf.identity in rewrapped)][:3]
+        nodes.append(
+            source := Node(
+                len(nodes), step.name, step.sequence, inputs, shape=step.shape, stack=step.stack
+            )
+        )
+    rewrapped = {
+        key for key, sources in scene.call.rewrapped.items() if any(cut in part for part in sources)
+    }
+    users = [
+        n for n in scene.graph.nodes if cut in n.cuts or (n.leaf and n.leaf.identity in rewrapped)
+    ][:3]
     extended = replace(scene, graph=Graph(nodes, scene.graph.roots))
     sketch = _whole(_sketch(extended, fails=fails), users, shared)
     way = squeezed(by_line(nodes[len(nodes) - shared :]), 3)
@@ -73,11 +94,15 @@ def at_cut(scene: Scene, cut: Cut, what: str, outcome: str, *, fails: bool) -> P
     if source:
         sketch.join(sketch.box_of[source], here, "plain")
     if shared == len(cut.way) and cut.leaves:
-        weights = sketch.event(count(len(cut.leaves), "leaf", "leaves"), None, "", "no gradient comes this way", "leaf")
+        weights = sketch.event(
+            count(len(cut.leaves), "leaf", "leaves"), None, "", "no gradient comes this way", "leaf"
+        )
         sketch.join(weights, sketch.box_of[way[0].nodes[0]] if way else here, "event")
     for user in users:
         sketch.join(here, sketch.box_of[user], "fault", "plain numbers")
-    return _finish(sketch, scene.call, outcome, *["fails"] * fails, after=() if scene.graph.roots else [here])
+    return _finish(
+        sketch, scene.call, outcome, *["fails"] * fails, after=() if scene.graph.roots else [here]
+    )
 
 
 def without_graph(scene: Scene, site: Site | None, what: str) -> Picture:
@@ -99,7 +124,9 @@ def unused_input(scene: Scene, name: str, made: Site | None, leaves: Collection[
 
 
 def constant(scene: Scene, producer: Call, name: str, join: Node) -> Picture:
-    users = [node for node in scene.graph.nodes if any(cut.call is producer for cut in node.cuts)][:3] or [join]
+    users = [node for node in scene.graph.nodes if any(cut.call is producer for cut in node.cuts)][
+        :3
+    ] or [join]
     sketch = _whole(_sketch(scene), users)
     here = sketch.event(name, innermost(producer.stack), "", "a gradient without a graph", "fault")
     for user in users:

@@ -30,7 +30,10 @@ def by_line(nodes: Sequence[Node]) -> list[Group]:
 def repeats(groups: list[Group], size: Callable[[list[Node]], int]) -> list[Group]:
     """Where a stretch comes again and again, the first stays and the others fold."""
     numbers: dict[Hashable, int] = {}
-    marks = ((g.nodes[-1].name, g.nodes[-1].site, g.title, size(g.nodes).bit_length() // 2) for g in groups)
+    marks = (
+        (g.nodes[-1].name, g.nodes[-1].site, g.title, size(g.nodes).bit_length() // 2)
+        for g in groups
+    )
     signs = [numbers.setdefault(mark, len(numbers)) for mark in marks]
     places: dict[int, list[int]] = {}
     for i, sign in enumerate(signs):
@@ -38,11 +41,17 @@ def repeats(groups: list[Group], size: Callable[[list[Node]], int]) -> list[Grou
     result, i = [], 0
     while i < len(groups):
         after = bisect(places[signs[i]], i)
-        periods = [j - i for j in places[signs[i]][after : after + _MOST_PERIODS] if j - i <= _LONGEST_PERIOD]
+        periods = [
+            j - i
+            for j in places[signs[i]][after : after + _MOST_PERIODS]
+            if j - i <= _LONGEST_PERIOD
+        ]
         period, times = _longest(signs, i, periods)
         result += groups[i : i + period]
         if times > 1:
-            folded = [node for group in groups[i + period : i + period * times] for node in group.nodes]
+            folded = [
+                node for group in groups[i + period : i + period * times] for node in group.nodes
+            ]
             result.append(Group(folded, f"{times - 1:,} more rounds of the same", "repeats"))
         i += period * times
     return result
@@ -53,10 +62,18 @@ def _longest(signs: list[int], start: int, periods: list[int]) -> tuple[int, int
     for period in periods:
         if start + 3 * period > len(signs):
             break
-        if not signs[start + 1] == signs[start + 1 + period] == signs[min(start + 1 + 2 * period, len(signs) - 1)]:
+        if (
+            not signs[start + 1]
+            == signs[start + 1 + period]
+            == signs[min(start + 1 + 2 * period, len(signs) - 1)]
+        ):
             continue
         is_multiple = best[1] > 1 and period % best[0] == 0 and period < best[0] * best[1]
-        if is_multiple or signs[start : start + 8][:period] != signs[start + period : start + period + 8][:period]:
+        if (
+            is_multiple
+            or signs[start : start + 8][:period]
+            != signs[start + period : start + period + 8][:period]
+        ):
             continue
         pattern, times = signs[start : start + period], 1
         while signs[start + period * times : start + period * (times + 1)] == pattern:
@@ -76,11 +93,16 @@ def squeezed(groups: list[Group], most: int) -> list[Group]:
         runs, kept = [(False, groups)], 0
     size = -(-(len(groups) - kept) // max(most - kept - len(runs) + 1, 1))
     chunks = [
-        run[i : i + step] for titled, run in runs for step in [1 if titled else size] for i in range(0, len(run), step)
+        run[i : i + step]
+        for titled, run in runs
+        for step in [1 if titled else size]
+        for i in range(0, len(run), step)
     ]
     return [chunk[0] if len(chunk) == 1 else joined(chunk, "long chains") for chunk in chunks]
 
 
 def joined(groups: list[Group], reason: str) -> Group:
     ends = dict.fromkeys([groups[0].title, groups[-1].title])
-    return Group([node for group in groups for node in group.nodes], " to ".join(ends) * all(ends), reason)
+    return Group(
+        [node for group in groups for node in group.nodes], " to ".join(ends) * all(ends), reason
+    )

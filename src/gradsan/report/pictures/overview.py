@@ -19,7 +19,9 @@ def step_bands(steps: set[int], *, last: int = 2, unit: str = "step") -> dict[in
     ordered = sorted(steps)
     middle = ordered[1:-last]
     bands = {step: f"{unit} {step}" for step in ordered}
-    return bands | (dict.fromkeys(middle, f"{unit}s {middle[0]} to {middle[-1]}") if len(middle) > 1 else {})
+    return bands | (
+        dict.fromkeys(middle, f"{unit}s {middle[0]} to {middle[-1]}") if len(middle) > 1 else {}
+    )
 
 
 def _bands(graph: Graph, step_now: int | None) -> Callable[[Node], str]:
@@ -28,7 +30,9 @@ def _bands(graph: Graph, step_now: int | None) -> Callable[[Node], str]:
         names = step_bands(known)
         return lambda node: names.get(steps.get(node) or 0, "")
     # Unwatched, only the freed saves tell that a part is older.
-    used = {node for node in graph.below(n for n in graph.nodes if n.has(State.FREED)) if not node.leaf}
+    used = {
+        node for node in graph.below(n for n in graph.nodes if n.has(State.FREED)) if not node.leaf
+    }
     return lambda node: "used up" * (node in used)
 
 
@@ -48,7 +52,8 @@ def overview(graph: Graph, step_now: int | None, *, modules_inferred: bool) -> P
 
     def is_boundary(node: Node) -> bool:
         outside = (
-            users[user] != users[node] or sketch.band(user) != sketch.band(node) for user in graph.consumers_of(node)
+            users[user] != users[node] or sketch.band(user) != sketch.band(node)
+            for user in graph.consumers_of(node)
         )
         return not node.leaf and any(outside)
 
@@ -60,17 +65,26 @@ def overview(graph: Graph, step_now: int | None, *, modules_inferred: bool) -> P
         if node in alone:
             return node
         whose = users[node] if len(roots) <= 3 else node in shared
-        return sketch.band(node), whose, bool(node.leaf) or sum(other.sequence < node.sequence for other in alone)
+        return (
+            sketch.band(node),
+            whose,
+            bool(node.leaf) or sum(other.sequence < node.sequence for other in alone),
+        )
 
     small = len(graph.nodes) <= UNFOLDED_NODES
-    groups = [Group([node]) for node in graph.nodes[::-1]] if small else sketch.folder.fold(graph.nodes, part)
+    groups = (
+        [Group([node]) for node in graph.nodes[::-1]]
+        if small
+        else sketch.folder.fold(graph.nodes, part)
+    )
     for group in groups:
         sketch.add(group)
     for user, source in pairwise(way or ()):
         sketch.emphasize(source, user, "path")
     caption = _caption(graph, groups, len(shared) if len(roots) > 1 else None, fails=bool(way))
     return sketch.finish(
-        caption + " The modules of ops without parameters are inferred." * (modules_inferred and not small)
+        caption
+        + " The modules of ops without parameters are inferred." * (modules_inferred and not small)
     )
 
 
@@ -86,9 +100,13 @@ def _users(graph: Graph, roots: list[Node]) -> dict[Node, int]:
 def _caption(graph: Graph, groups: list[Group], shared: int | None, *, fails: bool) -> str:
     sentences = [f"{count(len(graph.nodes), 'node')}; arrows follow the forward pass."]
     if len(groups) < len(graph.nodes):
-        reasons = ["parameters"] * any(n.leaf and len(g.nodes) > 1 for g in groups for n in g.nodes[:1])
+        reasons = ["parameters"] * any(
+            n.leaf and len(g.nodes) > 1 for g in groups for n in g.nodes[:1]
+        )
         reasons += [group.reason for group in groups if group.reason]
-        sentences.append(f"Folded into {count(len(groups), 'box', 'boxes')}: {listing(reasons, 6)}.")
+        sentences.append(
+            f"Folded into {count(len(groups), 'box', 'boxes')}: {listing(reasons, 6)}."
+        )
     if shared is not None:
         sentences.append(f"The tensors share {count(shared, 'node')}.")
     return " ".join(sentences + ["backward() would fail at the end of the thick arrows."] * fails)

@@ -9,7 +9,9 @@ from gradsan.report.pictures.overview import step_bands
 from gradsan.report.pictures.sketch import Replay, Sketch
 
 
-def pile(graph: Graph, rounds: dict[int, list[Node]], unit: str, name: str, kept: Site | None) -> Picture:
+def pile(
+    graph: Graph, rounds: dict[int, list[Node]], unit: str, name: str, kept: Site | None
+) -> Picture:
     """The oldest and the newest round, those between them folded, and what holds them. `unit` is a round's name."""
     names = step_bands(set(rounds), last=1, unit=unit)
     band_of = {node: names[number] for number, nodes in rounds.items() for node in nodes}
@@ -19,9 +21,15 @@ def pile(graph: Graph, rounds: dict[int, list[Node]], unit: str, name: str, kept
     for number, band in names.items():
         bands.setdefault(band, []).append(number)
     for numbers in bands.values():
-        nodes = sorted((node for number in numbers for node in rounds[number]), key=lambda node: node.sequence)
-        box = sketch.add(Group(nodes, "its graph" if len(numbers) == 1 else f"{len(numbers):,} graphs"))
-        box.op = box.shape = box.place = box.source = ""  # those of its last node say little about a whole graph
+        nodes = sorted(
+            (node for number in numbers for node in rounds[number]), key=lambda node: node.sequence
+        )
+        box = sketch.add(
+            Group(nodes, "its graph" if len(numbers) == 1 else f"{len(numbers):,} graphs")
+        )
+        box.op = box.shape = box.place = box.source = (
+            ""  # those of its last node say little about a whole graph
+        )
     for index in sorted({sketch.box_of[root] for root in graph.root_nodes}):
         sketch.join(index, holder, "fault")
     return sketch.finish(

@@ -47,7 +47,9 @@ class Replay:
 
 
 class Sketch:
-    def __init__(self, graph: Graph, replay: Replay, band: Callable[[Node], str] = lambda node: "") -> None:
+    def __init__(
+        self, graph: Graph, replay: Replay, band: Callable[[Node], str] = lambda node: ""
+    ) -> None:
         self.graph, self.replay, self.band = graph, replay, band
         self.folder = Folder(graph)
         self.marks: defaultdict[Node, list[str]] = defaultdict(list)
@@ -72,7 +74,9 @@ class Sketch:
 
     def event(self, title: str, site: Site | None, band: str, remark: str, *marks: str) -> int:
         place = str(site) if site else ""
-        box = Box(title, "", "", place, _source(site), band, 0, marks=["event", *marks], remark=remark)
+        box = Box(
+            title, "", "", place, _source(site), band, 0, marks=["event", *marks], remark=remark
+        )
         self.picture.boxes.append(box)
         return len(self.picture.boxes) - 1
 
@@ -83,15 +87,21 @@ class Sketch:
     def emphasize(self, source: Node, user: Node, style: str, label: str = "") -> None:
         """Gives the arrow of an edge its look. The first one that is asked for stays."""
         ends = self.box_of[source], self.box_of[user]
-        if ends[0] != ends[1] and all(ends != (arrow.tail, arrow.head) for arrow in self.picture.arrows):
+        if ends[0] != ends[1] and all(
+            ends != (arrow.tail, arrow.head) for arrow in self.picture.arrows
+        ):
             self.join(*ends, style, label)
 
     def finish(self, caption: str) -> Picture:
         drawn = {(arrow.tail, arrow.head) for arrow in self.picture.arrows}
-        self.picture.arrows += [arrow for arrow in self._arrows(self.box_of) if (arrow.tail, arrow.head) not in drawn]
+        self.picture.arrows += [
+            arrow for arrow in self._arrows(self.box_of) if (arrow.tail, arrow.head) not in drawn
+        ]
         self.picture.caption = caption
         outermost = len(self.contents)
-        for i, (box, nodes) in enumerate(self.contents):  # it grows, so the outer boxes are served first
+        for i, (box, nodes) in enumerate(
+            self.contents
+        ):  # it grows, so the outer boxes are served first
             if i >= outermost and self.room <= 0:
                 break
             # A finding must not wait for a very large picture.
@@ -103,7 +113,9 @@ class Sketch:
         groups = self.folder.unfold(nodes)
         self.room -= len(groups)
         numbers = {node: i for i, group in enumerate(groups) for node in group.nodes}
-        picture = Picture(list(map(self._box, groups)), self._arrows(numbers), f"Inside {box.title}.")
+        picture = Picture(
+            list(map(self._box, groups)), self._arrows(numbers), f"Inside {box.title}."
+        )
         self._add_inputs(picture, numbers)
         return picture
 
@@ -150,7 +162,9 @@ class Sketch:
             box.op = box.op or box.title
             box.title = group.title
         box.nodes, box.saved_bytes = len(nodes), self.folder.size(nodes)
-        box.module = ".".join(common_module({node.module or () for node in nodes if not node.leaf} or [()]))
+        box.module = ".".join(
+            common_module({node.module or () for node in nodes if not node.leaf} or [()])
+        )
         saving = [node for node in nodes if node.saves]
         box.saves = [f"{op_name(node.op)}: {self._saves(node)}" for node in saving[:_MOST_SAVES]]
         if len(saving) > _MOST_SAVES:
@@ -174,11 +188,22 @@ class Sketch:
     def _box_of_ops(self, nodes: list[Node]) -> Box:
         last, ops = nodes[-1], self._ops(nodes)
         # Of the nodes that one call makes, only the last has the name of its result.
-        is_inner = not last.holders and any(user.stack == last.stack for user in self.graph.consumers_of(last))
+        is_inner = not last.holders and any(
+            user.stack == last.stack for user in self.graph.consumers_of(last)
+        )
         name = None if is_inner else self._name(last)
         site = last.site
-        box = Box(name or ops, ops if name else "", _shape(last), str(site or ""), _source(site), self.band(last))
-        box.lines = max(len({node.stack[0][:2] for node in nodes if node.stack and not node.leaf}), 1)
+        box = Box(
+            name or ops,
+            ops if name else "",
+            _shape(last),
+            str(site or ""),
+            _source(site),
+            self.band(last),
+        )
+        box.lines = max(
+            len({node.stack[0][:2] for node in nodes if node.stack and not node.leaf}), 1
+        )
         return box
 
     def _name(self, node: Node) -> str | None:

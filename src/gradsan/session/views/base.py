@@ -65,7 +65,10 @@ class View(Detector):
         # Gradients that were cleared end a step too: a GradScaler may have skipped its update.
         leaves = history.leaves_of(last)
         filled = [one for key, one in recorder.optimizers.parameters().items() if key in leaves]
-        were_cleared = bool(filled) and not recorder.gradients.is_nonzero(filled, unreadable=True, wait=True).value
+        were_cleared = (
+            bool(filled)
+            and not recorder.gradients.is_nonzero(filled, unreadable=True, wait=True).value
+        )
         return not were_cleared and self.batches < _LONGEST_ACCUMULATION
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:

@@ -41,7 +41,9 @@ class OpenSample:
                 self.evidence.before[id(parameter)] = gradients.excerpt(parameter)
 
     def has_moved(self, parameter: torch.Tensor) -> bool:
-        return not torch.equal(self.evidence.before[id(parameter)].values, gradients.excerpt(parameter).values)
+        return not torch.equal(
+            self.evidence.before[id(parameter)].values, gradients.excerpt(parameter).values
+        )
 
 
 def _models(seen: LiveContext) -> Models:
@@ -70,9 +72,13 @@ class GradientView(View):
     def _may_read(self) -> bool:
         """If not, the open sample is given up."""
         if not self.session.recorder.sampler.is_single_threaded:
-            self.session.log.notice("gradients are not read while several threads train, since that could crash")
+            self.session.log.notice(
+                "gradients are not read while several threads train, since that could crash"
+            )
         elif nodes.is_capturing():
-            self.session.log.notice("gradients are not read while a CUDA graph is captured or replayed")
+            self.session.log.notice(
+                "gradients are not read while a CUDA graph is captured or replayed"
+            )
         else:
             return True
         self.sample = None
@@ -82,14 +88,18 @@ class GradientView(View):
         if not self._may_read():
             return
         if self.sample and self.step > self.sample.step:
-            self._lasting = set(map(id, self.sample.loose.values())).intersection(call.depends or ())
+            self._lasting = set(map(id, self.sample.loose.values())).intersection(
+                call.depends or ()
+            )
             self._close(self.sample, is_over=True)
         if self.has_stopped:
             return
         if self.sample is None and self.step >= self.due:
             found = _models(seen)
             self.sample = OpenSample(found, self.step)
-            self.sample.add(one for module in found.modules.values() for one in module.parameters(recurse=False))
+            self.sample.add(
+                one for module in found.modules.values() for one in module.parameters(recurse=False)
+            )
             self.due = next_sample(self.step)
         if self.sample:
             self.sample.batches = self.batches
@@ -105,13 +115,24 @@ class GradientView(View):
             self._add_loose(sample, seen)
         evidence.uses = layers.first_uses(seen.backward.numbers) | evidence.uses
         evidence.routes.add(seen.backward.numbers)
-        evidence.trainable |= {key for key, parameter in sample.parameters.items() if parameter.requires_grad}
+        evidence.trainable |= {
+            key for key, parameter in sample.parameters.items() if parameter.requires_grad
+        }
         if call.traced:
-            in_loss = [*call.cuts, *(cut for sources in call.rewrapped.values() for cut in sources.cuts)]
-            evidence.cuts = (evidence.cuts or []) + layers.suspects(in_loss, seen.history.traced(Cut, call.index))
+            in_loss = [
+                *call.cuts,
+                *(cut for sources in call.rewrapped.values() for cut in sources.cuts),
+            ]
+            evidence.cuts = (evidence.cuts or []) + layers.suspects(
+                in_loss, seen.history.traced(Cut, call.index)
+            )
         if call.accumulates:
             # Not only those that were filled: a reentrant checkpoint fills its own, in a pass inside this one.
-            waiting = [one for key, one in sample.parameters.items() if key not in sample.stepped and one.requires_grad]
+            waiting = [
+                one
+                for key, one in sample.parameters.items()
+                if key not in sample.stepped and one.requires_grad
+            ]
             scale = ledger.scaler.get_scale() if call.is_scaled and ledger.scaler else 1.0
             evidence.readings |= gradients.read(waiting, ledger.of, scale)
             sample.is_scaled |= scale != 1
@@ -133,10 +154,14 @@ class GradientView(View):
         try:
             with nodes.unobserved():
                 for parameter in parameters_of(optimizer):
-                    if id(parameter) not in evidence.readings:  # the program may have filled .grad itself
+                    if (
+                        id(parameter) not in evidence.readings
+                    ):  # the program may have filled .grad itself
                         evidence.readings |= gradients.read([parameter], ledger.of)
                     elif not ledger.is_nonzero([parameter], unreadable=True, wait=True).value:
-                        evidence.obstacles.setdefault(id(parameter), "the gradient was cleared before step()")
+                        evidence.obstacles.setdefault(
+                            id(parameter), "the gradient was cleared before step()"
+                        )
         except Exception:
             self.session.fault("reading gradients")
 
@@ -170,12 +195,18 @@ class GradientView(View):
         has_overflowed = sample.is_scaled and any(row.reason == NOT_FINITE for row in rows)
         if has_overflowed and self.result.samples:  # a GradScaler skips such a step
             return
-        result = self.result = Gradients(rows, sample.step, self.result.samples, batches=sample.batches)
+        result = self.result = Gradients(
+            rows, sample.step, self.result.samples, batches=sample.batches
+        )
         if not has_overflowed:
-            result.samples.append(Sample(sample.step, {row.name: row.norm for row in rows if row.norm is not None}))
+            result.samples.append(
+                Sample(sample.step, {row.name: row.norm for row in rows if row.norm is not None})
+            )
         conclude(result, sample.evidence.comes_by)
         if has_overflowed:
-            result.conclusions = ["The gradients overflowed in every sampled step, so the GradScaler skipped each."]
+            result.conclusions = [
+                "The gradients overflowed in every sampled step, so the GradScaler skipped each."
+            ]
             result.notes.append("That is usual in the first few steps, until the scale has fallen.")
         if sample.is_scaled:
             result.notes.append("The norms are divided by the GradScaler's scale.")

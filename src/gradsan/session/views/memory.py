@@ -34,17 +34,25 @@ class MemoryView(View):
             return
         if self.step >= self.due:
             self.sampled, self.due = self.step, next_sample(self.step)
-        own = saved_bytes(memory.take(seen.backward.request.outputs, self._optimizers()).graph.nodes)
+        own = saved_bytes(
+            memory.take(seen.backward.request.outputs, self._optimizers()).graph.nodes
+        )
         is_first_of_sample = self.step == self.sampled and self.step not in self.held
         self.is_measured = own > self.largest_graph or is_first_of_sample
-        if self.is_measured:  # finding all the graphs that are alive takes a scan of every Python object
+        if (
+            self.is_measured
+        ):  # finding all the graphs that are alive takes a scan of every Python object
             self.largest_graph = max(self.largest_graph, own)
-            self._measure(seen, memory.living_graphs() + list(seen.backward.request.outputs), self.step)
+            self._measure(
+                seen, memory.living_graphs() + list(seen.backward.request.outputs), self.step
+            )
 
     def _measure(self, seen: LiveContext, outputs: list[object], step: int | None) -> None:
         taken, old = memory.take(outputs, self._optimizers()), self.peak
         if old is None or saved_bytes(taken.graph.nodes) > old.saved_bytes:
-            self.peak = peak = memory.measure(taken, models.found(seen.heap, attribution.seen_running(taken)))
+            self.peak = peak = memory.measure(
+                taken, models.found(seen.heap, attribution.seen_running(taken))
+            )
             peak.step = step
             if old:
                 peak.outliving, peak.gradient_bytes = old.outliving, old.gradient_bytes
@@ -79,5 +87,7 @@ class MemoryView(View):
     def _tell(self, seen: LiveContext) -> None:
         if self.peak:
             read_grad = self.session.recorder.sampler.is_single_threaded
-            memory.add_training_state(self.peak, models.found(seen.heap), self._optimizers(), read_grad=read_grad)
+            memory.add_training_state(
+                self.peak, models.found(seen.heap), self._optimizers(), read_grad=read_grad
+            )
             self.session.log.publish("memory", memory=encode(self.peak))

@@ -17,15 +17,26 @@ def install(replacements: dict[str, str]) -> None:
     for path, stand_in in replacements.items():
         with open(stand_in, "rb") as file:
             files.overlay[path] = data = file.read()
-        linecache.cache[path] = (len(data), None, decode_source(data).splitlines(keepends=True), path)
+        linecache.cache[path] = (
+            len(data),
+            None,
+            decode_source(data).splitlines(keepends=True),
+            path,
+        )
     get_code, open_code = SourceFileLoader.get_code, io.open_code
 
     def get_patched_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         data = files.overlay.get(os.path.realpath(loader.path))
         # Compiled here, so that no cached bytecode is read or written for it.
-        return get_code(loader, name) if data is None else compile(data, loader.path, "exec", dont_inherit=True)
+        return (
+            get_code(loader, name)
+            if data is None
+            else compile(data, loader.path, "exec", dont_inherit=True)
+        )
 
-    def open_patched_code(path: str) -> IO[bytes]:  # runpy reads a spawned worker's script through this
+    def open_patched_code(
+        path: str,
+    ) -> IO[bytes]:  # runpy reads a spawned worker's script through this
         data = files.overlay.get(os.path.realpath(path))
         return open_code(path) if data is None else io.BytesIO(data)
 

@@ -13,7 +13,9 @@ def _run_script() -> None:
     sys.path[0] = os.path.dirname(os.path.realpath(path))
     sys.modules["__main__"] = main = ModuleType("__main__")
     main.__file__ = path
-    exec(compile(files.overlay[os.path.realpath(path)], path, "exec", dont_inherit=True), vars(main))
+    exec(
+        compile(files.overlay[os.path.realpath(path)], path, "exec", dont_inherit=True), vars(main)
+    )
 
 
 if __name__ == "__main__":

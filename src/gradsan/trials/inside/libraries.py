@@ -23,7 +23,9 @@ def install(shadow: Shadow) -> None:
         _redirect(torch.jit, "load", 0, "f", shadow.to_read)
 
     def in_safetensors(safetensors: ModuleType) -> None:
-        _redirect(safetensors, "serialize_file", 1, "filename", shadow.to_link)  # it renames a new file onto the old
+        _redirect(
+            safetensors, "serialize_file", 1, "filename", shadow.to_link
+        )  # it renames a new file onto the old
         _redirect(safetensors, "safe_open", 0, "filename", shadow.to_read)
 
     def in_sqlite(sqlite: ModuleType) -> None:
@@ -40,7 +42,9 @@ def install(shadow: Shadow) -> None:
     after_import("sqlite3.dbapi2", in_sqlite)
 
 
-def _redirect(owner: Any, name: str, position: int, keyword: str, locate: Callable[[str], str]) -> None:
+def _redirect(
+    owner: Any, name: str, position: int, keyword: str, locate: Callable[[str], str]
+) -> None:
     original = getattr(owner, name)
 
     def located(value: Any) -> Any:
@@ -48,7 +52,10 @@ def _redirect(owner: Any, name: str, position: int, keyword: str, locate: Callab
 
     def call(*arguments: Any, **options: Any) -> Any:
         given = [located(value) if i == position else value for i, value in enumerate(arguments)]
-        return original(*given, **{key: located(value) if key == keyword else value for key, value in options.items()})
+        return original(
+            *given,
+            **{key: located(value) if key == keyword else value for key, value in options.items()},
+        )
 
     setattr(owner, name, call)
 
@@ -60,7 +67,10 @@ def _database(shadow: Shadow, name: str) -> str:
         return name
     copy = shadow.to_write(path)
     for suffix in ("-wal", "-journal"):  # they may hold its latest changes
-        if os.path.exists(path + suffix) and (companion := shadow.to_write(path + suffix)) != copy + suffix:
+        if (
+            os.path.exists(path + suffix)
+            and (companion := shadow.to_write(path + suffix)) != copy + suffix
+        ):
             os.replace(companion, copy + suffix)
             os.unlink(path + suffix)
     return f"file:{quote(copy)}?{address.query}" if address else copy

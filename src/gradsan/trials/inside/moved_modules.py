@@ -20,16 +20,27 @@ class _Finder:
         counterpart = self._copy + real[len(self._original) :]
         return path if os.path.realpath(counterpart) == real else counterpart
 
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         if path is not None or name in sys.stdlib_module_names:
             return None
         sys.path[:] = [self.moved(entry) if os.path.isabs(entry) else entry for entry in sys.path]
         if PathFinder.find_spec(name):
             return None
         # Some editable installs are import hooks, which know the package's folder.
-        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        finders = [
+            finder
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        ]
         spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if spec is None or not spec.has_location or spec.origin is None or self.moved(spec.origin) == spec.origin:
+        if (
+            spec is None
+            or not spec.has_location
+            or spec.origin is None
+            or self.moved(spec.origin) == spec.origin
+        ):
             return spec
         return importlib.util.spec_from_file_location(name, self.moved(spec.origin))
 

@@ -27,12 +27,29 @@ def install(layer: str, own_folder: str) -> None:
     shadow = Shadow(layer, own_folder)
     files = _Files(shadow)
     replaced: dict[str, Callable[..., Any]] = {"remove": files.unlink, "replace": files.rename}
-    for names, locate in [(_READING, files.to_read), (_CHANGING, files.to_change), (_MAKING, files.to_make)]:
+    for names, locate in [
+        (_READING, files.to_read),
+        (_CHANGING, files.to_change),
+        (_MAKING, files.to_make),
+    ]:
         for name in filter(vars(os).__contains__, names):
             replaced[name] = files.redirected(getattr(os, name), locate)
     for name in ("lstat", "readlink"):
-        replaced[name] = files.redirected(getattr(os, name), lambda path, _: shadow.to_read(path, follow=False))
-    for name in ("open", "listdir", "scandir", "unlink", "rmdir", "rename", "symlink", "link", "chdir", "getcwd"):
+        replaced[name] = files.redirected(
+            getattr(os, name), lambda path, _: shadow.to_read(path, follow=False)
+        )
+    for name in (
+        "open",
+        "listdir",
+        "scandir",
+        "unlink",
+        "rmdir",
+        "rename",
+        "symlink",
+        "link",
+        "chdir",
+        "getcwd",
+    ):
         replaced[name] = getattr(files, name)
     rebind(os, replaced)
     rebind(io, {"open": files.open_file})
@@ -68,7 +85,9 @@ class _Files:
             raise _refuse(errno.EBADF, path)
         if not path:
             raise _refuse(errno.ENOENT, path)
-        return os.path.join(self.shadow.working_directory if folder is None else self.opened[folder], path)
+        return os.path.join(
+            self.shadow.working_directory if folder is None else self.opened[folder], path
+        )
 
     def to_read(self, path: str, follow: bool) -> str:
         return self.shadow.to_read(path, follow=follow)
@@ -81,13 +100,22 @@ class _Files:
             raise _refuse(errno.EEXIST, path)
         return self.shadow.to_link(path)
 
-    def redirected(self, function: Callable[..., Any], locate: Callable[[str, bool], str]) -> Callable[..., Any]:
+    def redirected(
+        self, function: Callable[..., Any], locate: Callable[[str, bool], str]
+    ) -> Callable[..., Any]:
         @functools.wraps(function)
-        def call(path: Any = None, *arguments: Any, dir_fd: int | None = None, **options: Any) -> Any:
+        def call(
+            path: Any = None, *arguments: Any, dir_fd: int | None = None, **options: Any
+        ) -> Any:
             if isinstance(path, int) or path == "":
                 return function(path, *arguments, **options)
-            found = locate(self.path("." if path is None else path, dir_fd), options.get("follow_symlinks", True))
-            return function(os.fsencode(found) if isinstance(path, bytes) else found, *arguments, **options)
+            found = locate(
+                self.path("." if path is None else path, dir_fd),
+                options.get("follow_symlinks", True),
+            )
+            return function(
+                os.fsencode(found) if isinstance(path, bytes) else found, *arguments, **options
+            )
 
         return call
 
@@ -111,7 +139,11 @@ class _Files:
         return self.real_open(file, *arguments, **options)
 
     def listdir(self, path: Any = None) -> list[Any]:
-        folder = self.path(".", path) if isinstance(path, int) else self.path("." if path is None else path)
+        folder = (
+            self.path(".", path)
+            if isinstance(path, int)
+            else self.path("." if path is None else path)
+        )
         names = self.shadow.names_in(folder)
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
@@ -134,22 +166,39 @@ class _Files:
         except NotADirectoryError:  # a stand-in
             self.real["unlink"](entry)
 
-    def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
+    def rename(
+        self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
+    ) -> None:
         source, target = self.path(src, src_dir_fd), self.path(dst, dst_dir_fd)
         os.lstat(source)
-        if os.path.isdir(target) and not os.path.islink(target) and not os.path.samefile(source, target):
+        if (
+            os.path.isdir(target)
+            and not os.path.islink(target)
+            and not os.path.samefile(source, target)
+        ):
             if not os.path.isdir(source):
                 raise _refuse(errno.EISDIR, target)
             self.rmdir(target)
         self.real["replace"](self.shadow.to_link(source), self.shadow.to_link(target))
 
-    def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
+    def symlink(
+        self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
+    ) -> None:
         self.real["symlink"](src, self.to_make(self.path(dst, dir_fd)), target_is_directory)
 
     def link(
-        self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None, **_: Any
+        self,
+        src: Any,
+        dst: Any,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+        **_: Any,
     ) -> None:
-        self.real["link"](self.shadow.to_write(self.path(src, src_dir_fd)), self.to_make(self.path(dst, dst_dir_fd)))
+        self.real["link"](
+            self.shadow.to_write(self.path(src, src_dir_fd)),
+            self.to_make(self.path(dst, dst_dir_fd)),
+        )
 
     def chdir(self, path: Any) -> None:
         seen = os.path.realpath(self.path(".", path) if isinstance(path, int) else self.path(path))
@@ -169,7 +218,11 @@ class _Entry(os.PathLike[Any]):
     """As os.DirEntry, which cannot be made from Python."""
 
     def __init__(self, folder: Any, prefix: Any, name: Any) -> None:
-        self.name, self.path, self._whole = name, os.path.join(prefix, name), os.path.join(folder, name)
+        self.name, self.path, self._whole = (
+            name,
+            os.path.join(prefix, name),
+            os.path.join(folder, name),
+        )
 
     def __fspath__(self) -> Any:
         return self.path

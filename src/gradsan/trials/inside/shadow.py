@@ -43,12 +43,20 @@ class Shadow:
     def to_write(self, path: str, *, keep: bool = True, follow: bool = True) -> str:
         """Where the contents may be changed. They are copied there if they are to be kept."""
         *above, found = self._walk(path, follow=follow)
-        return self._own(found, keep=keep) if _mode(found) else self._entry(above[-1], os.path.basename(found))
+        return (
+            self._own(found, keep=keep)
+            if _mode(found)
+            else self._entry(above[-1], os.path.basename(found))
+        )
 
     def to_link(self, path: str) -> str:
         """Where the entry may be made, removed or renamed."""
         folder, name = os.path.split(path.rstrip(os.sep) or path)
-        return self._entry(self.to_read(folder), name) if name not in ("", ".", "..") else self.to_write(path)
+        return (
+            self._entry(self.to_read(folder), name)
+            if name not in ("", ".", "..")
+            else self.to_write(path)
+        )
 
     def _entry(self, folder: str, name: str) -> str:
         if not stat.S_ISDIR(followed_stat(folder).st_mode):
@@ -131,7 +139,11 @@ class Shadow:
     def _own(self, path: str, *, keep: bool = True) -> str:
         mode = _mode(path)
         is_device = path.startswith(_DEVICES) and not path.startswith("/dev/shm")
-        if self._is_own(path) or is_device or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+        if (
+            self._is_own(path)
+            or is_device
+            or not (stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode))
+        ):
             return path
         if stat.S_ISLNK(mode):
             raise OSError(errno.ENOTSUP, "a trial cannot change a link itself", path)

@@ -24,7 +24,9 @@ _MOST_IN_A_STEP = 200
 class Measuring:
     wants_step_begins = False
 
-    def __init__(self, recorder: Recorder, fault: Callable[[str], None], snapshots: Snapshots) -> None:
+    def __init__(
+        self, recorder: Recorder, fault: Callable[[str], None], snapshots: Snapshots
+    ) -> None:
         self.recorder, self.history, self.fault = recorder, recorder.history, fault
         self.snapshots = snapshots
         self.measures: list[Measure] = []
@@ -43,7 +45,9 @@ class Measuring:
     def keys(self, leaves: Iterable[torch.Tensor]) -> list[str]:
         """A parameter is known by when it was made; another leaf by its place in an optimizer, or by its values."""
         held = self.recorder.optimizers.held()
-        places = {id(leaf): f"held {number}.{i}" for number in held for i, leaf in enumerate(held[number])}
+        places = {
+            id(leaf): f"held {number}.{i}" for number in held for i, leaf in enumerate(held[number])
+        }
 
         def key(leaf: torch.Tensor) -> str:
             if leaf.requires_grad and (isinstance(leaf, Parameter) or id(leaf) in places):
@@ -85,10 +89,18 @@ class Measuring:
                 graph = _walk(request)
                 for node in graph:
                     if node.name() == "ToCopyBackward0":
-                        hooks.callback(node.register_prehook(partial(self._note_cast, measure)).remove)
-                sinks = [node for node in graph if type(node) is ACCUMULATE_GRAD and request.accumulates]
-                for sink, key in zip(sinks, self.keys(sink.variable for sink in sinks), strict=True):
-                    hooks.callback(sink.register_prehook(partial(self._receive, measure, key)).remove)
+                        hooks.callback(
+                            node.register_prehook(partial(self._note_cast, measure)).remove
+                        )
+                sinks = [
+                    node for node in graph if type(node) is ACCUMULATE_GRAD and request.accumulates
+                ]
+                for sink, key in zip(
+                    sinks, self.keys(sink.variable for sink in sinks), strict=True
+                ):
+                    hooks.callback(
+                        sink.register_prehook(partial(self._receive, measure, key)).remove
+                    )
         return request, hooks
 
     def _note_cast(self, measure: Measure, gradients: tuple[torch.Tensor | None, ...]) -> None:
@@ -97,11 +109,15 @@ class Measuring:
             if (gradient := gradients[0]) is not None:
                 measure.coarse |= is_coarse(gradient)
 
-    def _receive(self, measure: Measure, key: str, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def _receive(
+        self, measure: Measure, key: str, gradients: tuple[torch.Tensor | None, ...]
+    ) -> None:
         with self._looking():
             if (gradient := gradients[0]) is not None:
                 new = sketch(gradient)
-                measure.gradients[key] = measure.gradients[key] + new if key in measure.gradients else new
+                measure.gradients[key] = (
+                    measure.gradients[key] + new if key in measure.gradients else new
+                )
                 measure.coarse |= is_coarse(gradient)
 
     def backward_ends(self, token: Any, result: Any, error: BaseException | None) -> None:
@@ -115,13 +131,23 @@ class Measuring:
         measure, self._open = self._open, None
         with self._looking():
             if error is not None:
-                wanted = request.inputs or [node.variable for node in _walk(request) if type(node) is ACCUMULATE_GRAD]
-                keys = self.keys(one for one in wanted if isinstance(one, Parameter) or not request.inputs)
+                wanted = request.inputs or [
+                    node.variable for node in _walk(request) if type(node) is ACCUMULATE_GRAD
+                ]
+                keys = self.keys(
+                    one for one in wanted if isinstance(one, Parameter) or not request.inputs
+                )
                 loss = measure.loss if measure else None
                 measure = Measure(self.history.step, "failed", dict.fromkeys(keys, Sketch()), loss)
             elif measure and not request.accumulates:
-                pairs = [pair for pair in zip(request.inputs, result, strict=True) if isinstance(pair[0], Parameter)]
-                for key, (_, gradient) in zip(self.keys(leaf for leaf, _ in pairs), pairs, strict=True):
+                pairs = [
+                    pair
+                    for pair in zip(request.inputs, result, strict=True)
+                    if isinstance(pair[0], Parameter)
+                ]
+                for key, (_, gradient) in zip(
+                    self.keys(leaf for leaf, _ in pairs), pairs, strict=True
+                ):
                     self._receive(measure, key, (gradient,))
             if measure:
                 self.measures.append(measure)
@@ -152,7 +178,9 @@ class Measuring:
 
 
 def _loss(request: calls.Request) -> float:
-    return float(sum(sum(sketch(one).sums) for one in request.outputs if isinstance(one, torch.Tensor)))
+    return float(
+        sum(sum(sketch(one).sums) for one in request.outputs if isinstance(one, torch.Tensor))
+    )
 
 
 def _walk(request: calls.Request) -> list[LiveNode]:

@@ -11,7 +11,14 @@ from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.codec import decode, encode
 from gradsan.model.events import Call, ParameterMade
 from gradsan.model.failures import Failure
-from gradsan.model.trial import GRACE_SECONDS, NEEDED_STEPS, QUICK_SECONDS, WANTED_STEPS, Orders, Progress
+from gradsan.model.trial import (
+    GRACE_SECONDS,
+    NEEDED_STEPS,
+    QUICK_SECONDS,
+    WANTED_STEPS,
+    Orders,
+    Progress,
+)
 from gradsan.session.findings import FindingLog
 from gradsan.session.session import Session
 from gradsan.trials.measuring.gradients import Measuring
@@ -50,7 +57,9 @@ class Trial(Detector):
         if not call.nested and self._is_decided(call.step):
             self.session.conclude("cut short")
             self._tell(stopped=True)
-            time.sleep(10)  # the launcher ends all processes together, so that no parent goes on to its last lines
+            time.sleep(
+                10
+            )  # the launcher ends all processes together, so that no parent goes on to its last lines
             os._exit(0)
         self._name_parameters(seen)
         if self.measuring.measures or self.snapshots.taken or time.monotonic() > self.told + 1:
@@ -86,7 +95,9 @@ class Trial(Detector):
     def _name_parameters(self, seen: Context) -> None:
         if len(seen.history.optimizers) > self.optimizers_named and self.searches < _MOST_SEARCHES:
             self.searches, self.optimizers_named = self.searches + 1, len(seen.history.optimizers)
-            leaves = [leaf for held in self.session.recorder.optimizers.held().values() for leaf in held]
+            leaves = [
+                leaf for held in self.session.recorder.optimizers.held().values() for leaf in held
+            ]
             places = seen.places(set(map(id, leaves))) or {}
             for key, leaf in zip(self.measuring.keys(leaves), leaves, strict=True):
                 if id(leaf) in places:
@@ -95,7 +106,9 @@ class Trial(Detector):
     def _tell(self, *, stopped: bool = False) -> None:
         self.told, measuring = time.monotonic(), self.measuring
         step = self.session.history.step
-        progress = Progress(step, measuring.updates, self.last_rank, stopped, self.names, measuring.measures)
+        progress = Progress(
+            step, measuring.updates, self.last_rank, stopped, self.names, measuring.measures
+        )
         progress.snapshots = self.snapshots.taken
         self.names, measuring.measures, self.snapshots.taken = {}, [], []
         self.log.publish("trial", progress=encode(progress))

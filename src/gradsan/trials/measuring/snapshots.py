@@ -69,7 +69,9 @@ class Snapshots:
 
     def _take(self, moment: str) -> None:
         start = time.thread_time()
-        self.taken.append(Snapshot(self._step, moment, self._values(), self._loss, nodes.next_sequence()))
+        self.taken.append(
+            Snapshot(self._step, moment, self._values(), self._loss, nodes.next_sequence())
+        )
         self._seconds += time.thread_time() - start
 
     def _as_output(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +94,11 @@ class Snapshots:
             self._at_output |= self._values()
 
     def _values(self) -> dict[str, Value]:
-        if not self.recorder.active or len(self.recorder.sampler.threads) > 1 or compiler.is_tracing():
+        if (
+            not self.recorder.active
+            or len(self.recorder.sampler.threads) > 1
+            or compiler.is_tracing()
+        ):
             return {}
         try:
             with nodes.unobserved():

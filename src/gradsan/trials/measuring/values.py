@@ -28,7 +28,11 @@ def of_program(frames: list[FrameType], trained: Container[int]) -> dict[str, Va
     held = list(variables.reachable(frames))
     gradients = _gradients(held)
     for found in held:
-        if found.name not in values and id(found.value) not in gradients and (value := _measure(found)):
+        if (
+            found.name not in values
+            and id(found.value) not in gradients
+            and (value := _measure(found))
+        ):
             value.trained = id(found.value) in trained
             values[found.name] = value
     return values
@@ -46,7 +50,10 @@ def _gradients(held: list[Found]) -> dict[int, torch.Tensor]:
 
 
 def _global_generators() -> dict[str, Value]:
-    states: dict[str, object] = {"torch": torch.get_rng_state().tolist(), "`random`": random.getstate()}
+    states: dict[str, object] = {
+        "torch": torch.get_rng_state().tolist(),
+        "`random`": random.getstate(),
+    }
     if numpy_random := sys.modules.get("numpy.random"):
         states["NumPy"] = numpy_random.get_state(legacy=False)
     if torch.cuda.is_initialized() and not nodes.is_capturing():
@@ -67,7 +74,12 @@ def _measure(found: Found) -> Value | None:
         if variables.is_real_array(value) or type(value) in (int, float, bool):
             sort = "number" if found.sort == "variable" else found.sort
             return Value(sort, Sketch([float(value)], abs(float(value))))
-    except (RuntimeError, TypeError, ValueError, OverflowError):  # a form or a dtype that has no plain numbers
+    except (
+        RuntimeError,
+        TypeError,
+        ValueError,
+        OverflowError,
+    ):  # a form or a dtype that has no plain numbers
         pass
     return None
 
@@ -76,7 +88,9 @@ def _of_tensor(tensor: torch.Tensor, sort: str) -> Value | None:
     local = nodes.local_values(tensor)
     if local is None or local.is_quantized:
         return None
-    sample = _sample(local.detach(), _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS)
+    sample = _sample(
+        local.detach(), _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS
+    )
     is_rounded = local.is_floating_point() and is_coarse(local)
     return Value(sort, _finite_sketch(sample), local.numel(), is_rounded, nodes.version(local))
 

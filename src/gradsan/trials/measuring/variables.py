@@ -14,7 +14,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradsan._torch import nodes
-from gradsan.observe.heap.members import ATOMS, attributes, frame_variables, is_a, is_users_class, length, members
+from gradsan.observe.heap.members import (
+    ATOMS,
+    attributes,
+    frame_variables,
+    is_a,
+    is_users_class,
+    length,
+    members,
+)
 
 # The limits are counts and not seconds, so that two runs give up at the same place.
 _MOST_OBJECTS = 5000
@@ -76,7 +84,12 @@ def is_real_array(value: Any) -> bool:
 
 
 def _is_value(value: object) -> bool:
-    return id(type(value)) in ATOMS or is_a(value, torch.Tensor) or is_real_array(value) or is_generator(value)
+    return (
+        id(type(value)) in ATOMS
+        or is_a(value, torch.Tensor)
+        or is_real_array(value)
+        or is_generator(value)
+    )
 
 
 def _roots(frames: list[FrameType]) -> Iterator[Found]:
@@ -154,10 +167,14 @@ def _parts_of_optimizer(owner: Found) -> Iterator[Found]:
     for i, group in enumerate(held.get("param_groups", ())):
         settings = {name: setting for name, setting in group.items() if name != "params"}
         for name, setting in settings.items():
-            yield Found(f"{owner.path}.param_groups[{i}][{name!r}]", owner.scope, "setting", setting)
+            yield Found(
+                f"{owner.path}.param_groups[{i}][{name!r}]", owner.scope, "setting", setting
+            )
         for weight in group["params"]:
             for name, item in islice(states.get(id(weight), {}).items(), _MOST_ITEMS):
-                yield Found(f"{owner.path}.state[{number}][{name!r}]", owner.scope, "optimizer", item)
+                yield Found(
+                    f"{owner.path}.state[{number}][{name!r}]", owner.scope, "optimizer", item
+                )
             number += 1
 
 

@@ -18,7 +18,9 @@ _TRACKERS_OFFLINE = {
 }
 _HUB_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 """Without these, the Hugging Face libraries keep trying their server before they use the cache."""
-_LOOPBACK_ONLY = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), "lo")
+_LOOPBACK_ONLY = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), "lo"
+)
 _COMPILER_FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 """A compiler reads what Python wrote there, and would not find a file that was redirected."""
 _LONGEST_TMPDIR = 40
@@ -33,7 +35,9 @@ def for_trial(containment: Containment, folder: Folder, cleanup: ExitStack) -> d
         variables |= _LOOPBACK_ONLY
     if not containment.has_mounts:
         variables["TMPDIR"] = _short_name(folder.temporary, cleanup)
-        variables["PYTHONDONTWRITEBYTECODE"] = "1"  # it is written past the functions that are redirected
+        variables["PYTHONDONTWRITEBYTECODE"] = (
+            "1"  # it is written past the functions that are redirected
+        )
         for name in _COMPILER_FOLDERS:
             variables[name] = os.path.join(folder.temporary, name.lower())
     return variables

@@ -16,7 +16,9 @@ _PROBE_SECONDS = 30
 
 
 def strongest(*, allows_network: bool) -> Containment:
-    return next(filter(_works, _candidates(allows_network)), Containment(allows_network=allows_network))
+    return next(
+        filter(_works, _candidates(allows_network)), Containment(allows_network=allows_network)
+    )
 
 
 def _candidates(allows_network: bool) -> list[Containment]:

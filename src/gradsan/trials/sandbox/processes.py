@@ -40,7 +40,9 @@ def kill_marked(folder: str) -> None:
 def kill_all(child: "subprocess.Popen[bytes] | None") -> None:
     """Killed, since a handler for SIGTERM often saves a checkpoint."""
     deadline = time.monotonic() + _MOST_SECONDS
-    while (family := descendants()) and time.monotonic() < deadline:  # one may fork as another is killed
+    while (
+        family := descendants()
+    ) and time.monotonic() < deadline:  # one may fork as another is killed
         for process in family:
             with suppress(psutil.Error):
                 process.kill()

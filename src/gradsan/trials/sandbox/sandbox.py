@@ -22,7 +22,9 @@ _SUPERVISOR = "import sys; sys.path[:] = sys.argv[2:]; from gradsan.trials.sandb
 
 
 class Sandbox:
-    def __init__(self, folder: Folder, containment: Containment, supervisor: "subprocess.Popen[bytes]") -> None:
+    def __init__(
+        self, folder: Folder, containment: Containment, supervisor: "subprocess.Popen[bytes]"
+    ) -> None:
         self.folder = folder
         self._containment = containment
         self._supervisor = supervisor
@@ -64,7 +66,9 @@ def opened(containment: Containment) -> Iterator[Sandbox]:
             command = [sys.executable, "-c", _SUPERVISOR, folder.path, *sys.path]
             supervisor = subprocess.Popen(command, stdin=PIPE, stderr=PIPE, start_new_session=True)
         except OSError as error:
-            raise UsageError(f"cannot set up a trial ({error.strerror}): set TMPDIR to a folder with room") from None
+            raise UsageError(
+                f"cannot set up a trial ({error.strerror}): set TMPDIR to a folder with room"
+            ) from None
         cleanup.callback(_dismiss, supervisor, folder)
         yield Sandbox(folder, containment, supervisor)
 

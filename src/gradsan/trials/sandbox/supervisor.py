@@ -55,12 +55,16 @@ class _Supervisor:
         self._child: subprocess.Popen[bytes] | None = None
 
     def run(self) -> None:
-        self._program.environment |= environment.for_trial(self._containment, self._folder, self._cleanup)
+        self._program.environment |= environment.for_trial(
+            self._containment, self._folder, self._cleanup
+        )
         self._cleanup.callback(self._confinement.clean_up)
         try:
             self._confinement.enter_namespaces()
             listening = self._in_thread(self._listen_to_launcher)
-            self._in_thread(partial(self._confinement.serve, partial(self._in_thread, self._run_program)))
+            self._in_thread(
+                partial(self._confinement.serve, partial(self._in_thread, self._run_program))
+            )
             outcome = self._outcomes.get()
         finally:
             self._start_lock.acquire()
@@ -77,7 +81,9 @@ class _Supervisor:
             try:
                 work()
             except Exception as error:
-                self._outcomes.put(Outcome(error=f"cannot contain the trial ({type(error).__name__}: {error})"))
+                self._outcomes.put(
+                    Outcome(error=f"cannot contain the trial ({type(error).__name__}: {error})")
+                )
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
@@ -90,7 +96,10 @@ class _Supervisor:
 
     def _run_program(self) -> None:
         program = self._program
-        with open(program.input_file, "rb", buffering=0) as given, open(self._folder.output, "ab") as output:
+        with (
+            open(program.input_file, "rb", buffering=0) as given,
+            open(self._folder.output, "ab") as output,
+        ):
             given.seek(program.input_offset)
             with open(os.devnull, "wb") as hidden, self._start_lock:
                 self._confinement.confine_this_thread()
@@ -106,6 +115,8 @@ class _Supervisor:
                         preexec_fn=self._confinement.before_exec,
                     )
                 except OSError as error:
-                    self._outcomes.put(Outcome(error=f"cannot run {program.command[0]}: {error.strerror}"))
+                    self._outcomes.put(
+                        Outcome(error=f"cannot run {program.command[0]}: {error.strerror}")
+                    )
                     return
         self._outcomes.put(Outcome(processes.wait_for(self._child)))

@@ -29,11 +29,15 @@ class Reuse:
             return earlier.step != call.step
         if earlier.step == call.step and earlier.stack != call.stack:
             return self._loop_came_round()
-        return not any(self.is_old(root) for root in self.scene.graph.root_nodes) or self.root_is_spent
+        return (
+            not any(self.is_old(root) for root in self.scene.graph.root_nodes) or self.root_is_spent
+        )
 
     def _loop_came_round(self) -> bool:
         """Two branches of a loop that take turns count as one step, but the forward pass shows the new round."""
-        if not (self.earlier.was_walked and self.stepped):  # only around a walk are a node's callers exact
+        if not (
+            self.earlier.was_walked and self.stepped
+        ):  # only around a walk are a node's callers exact
             return False
         last_made = self.scene.history.last_made
         return all(last_made.get(node.stack, -1) > self.earlier.index for node in self.spent)
@@ -68,7 +72,14 @@ class Reuse:
         new = graph.below(graph.root_nodes, lambda node: node in leading and not is_old(node))
         entered = {node for node in new if not is_old(node)}
         found = [
-            (node, min((c for c in graph.consumers_of(node) if c in entered), key=lambda c: c.sequence, default=None))
+            (
+                node,
+                min(
+                    (c for c in graph.consumers_of(node) if c in entered),
+                    key=lambda c: c.sequence,
+                    default=None,
+                ),
+            )
             for node in new
             if node in leading and is_old(node) and not node.leaf
         ]
@@ -98,7 +109,9 @@ class Reuse:
     def other_leaves(self) -> list[Leaf]:
         """The leaves that the loss reaches without the reused value."""
         frontier = set(self.frontier)
-        return self.scene.graph.leaves(self.scene.graph.root_nodes, lambda node: node not in frontier)
+        return self.scene.graph.leaves(
+            self.scene.graph.root_nodes, lambda node: node not in frontier
+        )
 
     @cached_property
     def updated(self) -> bool:
@@ -111,13 +124,26 @@ class Reuse:
     def is_remade(self) -> bool:
         """Whether this step makes the value again, as it does with a state and does not with a constant."""
         history, call = self.scene.history, self.scene.call
-        start = max((other.index for other in history.calls if other.step < call.step), default=self.earlier.index)
+        start = max(
+            (other.index for other in history.calls if other.step < call.step),
+            default=self.earlier.index,
+        )
         for node in self.frontier[:MOST_VALUES]:
             line_ran_again = history.last_made.get(self._in_this_step(node.stack), -1) > start
             if line_ran_again and not self.is_cached(node):
                 return True
-        rebound = {str(holder) for node in self.frontier if not node.holders for holder in node.earlier_holders}
-        held_now = {str(holder) for node in self.scene.graph.nodes if not node.leaf for holder in node.holders}
+        rebound = {
+            str(holder)
+            for node in self.frontier
+            if not node.holders
+            for holder in node.earlier_holders
+        }
+        held_now = {
+            str(holder)
+            for node in self.scene.graph.nodes
+            if not node.leaf
+            for holder in node.holders
+        }
         return not rebound.isdisjoint(held_now)
 
     @cached_property
@@ -142,7 +168,11 @@ class Reuse:
 
         Such a value bears the line of that use. The line runs in every step, but makes this node only once.
         """
-        kept = [holder for holder in node.holders if holder.parts and holder.parts[-1].access == "attribute"]
+        kept = [
+            holder
+            for holder in node.holders
+            if holder.parts and holder.parts[-1].access == "attribute"
+        ]
         if node.earlier_holders:
             held_before = set(map(str, node.earlier_holders))
             kept = [holder for holder in kept if str(holder) in held_before]
@@ -151,8 +181,14 @@ class Reuse:
         if not kept:
             return False
         stack = self._in_this_step(node.stack)
-        fresh = [other for other in self.scene.graph.nodes if other.stack == stack and not self.is_old(other)]
-        return bool(fresh) and not any((other.name, other.shape) == (node.name, node.shape) for other in fresh)
+        fresh = [
+            other
+            for other in self.scene.graph.nodes
+            if other.stack == stack and not self.is_old(other)
+        ]
+        return bool(fresh) and not any(
+            (other.name, other.shape) == (node.name, node.shape) for other in fresh
+        )
 
     @cached_property
     def is_left_over(self) -> bool:
@@ -166,7 +202,10 @@ class Reuse:
     @cached_property
     def updated_by_hand(self) -> bool:
         """Whether a leaf under the reused value was written to after the earlier call, by no optimizer."""
-        return any(leaf.written_after >= self.earlier.index and not leaf.optimizers for leaf in self.sources)
+        return any(
+            leaf.written_after >= self.earlier.index and not leaf.optimizers
+            for leaf in self.sources
+        )
 
     @cached_property
     def cleared(self) -> set[int]:

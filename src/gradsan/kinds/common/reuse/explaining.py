@@ -46,7 +46,12 @@ class NamedReuse(Reuse):
     def users_for(self, call: Call) -> list[Stack]:
         """The lines that used the reused value for one of the two calls, or for the first may have."""
         graph, old = self.scene.graph, set(self.old_graph)
-        later = [user.stack for node in self.frontier for user in graph.consumers_of(node) if user not in old]
+        later = [
+            user.stack
+            for node in self.frontier
+            for user in graph.consumers_of(node)
+            if user not in old
+        ]
         if call is self.scene.call:
             return later
         since, own = min(node.born for node in self.frontier), {node.stack for node in graph.nodes}
@@ -56,13 +61,18 @@ class NamedReuse(Reuse):
     @cached_property
     def _collected(self) -> Counter[str]:
         """How many of the crossings each collection holds."""
-        held = ({whole.variable for h in node.holders if (whole := h.collection())} for node in self.frontier[:100])
+        held = (
+            {whole.variable for h in node.holders if (whole := h.collection())}
+            for node in self.frontier[:100]
+        )
         return Counter(name for names in held for name in names)
 
     def values(self, *, carried: bool) -> list[Value]:
         """The variables through which the old graph is reused, best first, one for each crossing."""
         crossings = self.crossings[:MOST_VALUES] + self.crossings[MOST_VALUES:][-2:]
-        ranked = [option for node, user in crossings for option in self._options(node, user, carried)[:1]]
+        ranked = [
+            option for node, user in crossings for option in self._options(node, user, carried)[:1]
+        ]
         popular = Counter(value.name for _, value in ranked)
         values: dict[str, Value] = {}
         for _, value in sorted(ranked, key=lambda option: (-option[0], -popular[option[1].name])):
@@ -80,7 +90,9 @@ class NamedReuse(Reuse):
         used = user.stack if user else self.scene.call.stack
         read, targets = naming.read_at([used]), naming.assigned(node.stack)
         assigned = {syntax.identifier(target) for target in targets}
-        holders = [_outermost(holder, assigned | read) for holder in (*node.holders, *node.earlier_holders)]
+        holders = [
+            _outermost(holder, assigned | read) for holder in (*node.holders, *node.earlier_holders)
+        ]
         in_loss = self.was_run(node)
         again = sum(stack[:1] == node.stack[:1] for stack in list(self.scene.history.last_made)) > 1
         options = []
@@ -89,44 +101,91 @@ class NamedReuse(Reuse):
             name = holder.identifier
             alike = [other for other in holders if other.identifier == name]
             score = 4.0 * (name in read - fresh) + (i < len(node.holders)) - 0.1 * holder.depth
-            score += (2 * bool(holder.parts) + (name in assigned) + 1) if carried else 6 * (name in assigned)
+            score += (
+                (2 * bool(holder.parts) + (name in assigned) + 1)
+                if carried
+                else 6 * (name in assigned)
+            )
             # A loop's variable only visits what a collection keeps.
             score += 6 * (
-                carried and (whole := holder.collection()) is not None and self._collected[whole.variable] > 2
+                carried
+                and (whole := holder.collection()) is not None
+                and self._collected[whole.variable] > 2
             )
-            value = Value(naming.as_written(holder, [node.stack, used]), name, node.stack, used, alike, in_loss, again)
+            value = Value(
+                naming.as_written(holder, [node.stack, used]),
+                name,
+                node.stack,
+                used,
+                alike,
+                in_loss,
+                again,
+            )
             options.append((score, value))
         for target in targets:
             name = syntax.identifier(target)
             score = 3.0 * (name in read - fresh) + (1 if carried or len(targets) > 1 else 5.5)
             alike = [holder for holder in holders if holder.identifier == name]
-            options.append((score, Value(naming.spelling(target), name, node.stack, used, alike, in_loss, again)))
+            options.append(
+                (
+                    score,
+                    Value(naming.spelling(target), name, node.stack, used, alike, in_loss, again),
+                )
+            )
         counterparts = (
-            [n for n in self.scene.graph.nodes if n.stack == node.stack and not self.is_old(n)] if carried else []
+            [n for n in self.scene.graph.nodes if n.stack == node.stack and not self.is_old(n)]
+            if carried
+            else []
         )
-        readers = {other.stack[:1] for new in counterparts for other in self.scene.graph.consumers_of(new)}
+        readers = {
+            other.stack[:1] for new in counterparts for other in self.scene.graph.consumers_of(new)
+        }
         read_fresh = naming.read_at(readers - {node.stack[:1]})
         for _, value in options:
             value.unread_while_fresh = bool(counterparts) and value.identifier not in read_fresh
         return sorted(options, key=lambda option: -option[0])
 
-    def finding(self, kind: str, message: str, values: list[Value], names: list[str], verb: str = "freed") -> Finding:
+    def finding(
+        self, kind: str, message: str, values: list[Value], names: list[str], verb: str = "freed"
+    ) -> Finding:
         call = self.scene.call
         node, user = next(
-            (pair for pair in self.crossings if values and pair[0].stack == values[0].made), self.crossings[0]
+            (pair for pair in self.crossings if values and pair[0].stack == values[0].made),
+            self.crossings[0],
         )
-        once = kind in ("computed-once", "stale-graph") and self.step_of(node) == 1 and not self.observed.is_remade
+        once = (
+            kind in ("computed-once", "stale-graph")
+            and self.step_of(node) == 1
+            and not self.observed.is_remade
+        )
         events = [
-            event("made", node.site, None if once or not node.stack else self.step_of(node), point=True),
+            event(
+                "made",
+                node.site,
+                None if once or not node.stack else self.step_of(node),
+                point=True,
+            ),
             call_event(verb, self.scene, self.earlier),
-            *([event("reused", user.site, self.step_of(user))] if user and user.site != innermost(call.stack) else []),
+            *(
+                [event("reused", user.site, self.step_of(user))]
+                if user and user.site != innermost(call.stack)
+                else []
+            ),
             call_event("failed" if verb == "freed" else "ran again", self.scene),
         ]
         if user and len(events) == 4 and user.born <= self.earlier.index:
             events[1], events[2] = events[2], events[1]
-        finding = Finding(kind, message, "error", names, node.site, innermost(self.earlier.stack), events=events)
-        unlike = {(one.step, one.born, id(one.stack)): one for one in self.scene.graph.nodes if not one.leaf}
-        bands = step_bands({self.step_of(one) for one in unlike.values()} | {self.earlier.step, call.step})
+        finding = Finding(
+            kind, message, "error", names, node.site, innermost(self.earlier.stack), events=events
+        )
+        unlike = {
+            (one.step, one.born, id(one.stack)): one
+            for one in self.scene.graph.nodes
+            if not one.leaf
+        }
+        bands = step_bands(
+            {self.step_of(one) for one in unlike.values()} | {self.earlier.step, call.step}
+        )
         if self.earlier.step == call.step:
             bands = {}
 
@@ -136,14 +195,20 @@ class NamedReuse(Reuse):
             return "made once" if once and self.is_old(one) else bands[self.step_of(one)]
 
         name = names[0] if names else ""
-        reused = faults.Reused(name, node, user, self.earlier, self.spent, is_stale=kind == "stale-graph")
+        reused = faults.Reused(
+            name, node, user, self.earlier, self.spent, is_stale=kind == "stale-graph"
+        )
         finding.picture = faults.reuse(self.scene, reused, band, bands)
         if len(values) > 1:
-            finding.notes.append(f"The same goes for {listing(f'`{value.name}`' for value in values[1:])}.")
+            finding.notes.append(
+                f"The same goes for {listing(f'`{value.name}`' for value in values[1:])}."
+            )
         if not node.stack:
             finding.notes.append(unseen_line(node))
         if self.scene.search_gave_up and not names:
-            finding.notes.append("The search for the variable that holds it gave up: the heap is too large.")
+            finding.notes.append(
+                "The search for the variable that holds it gave up: the heap is too large."
+            )
         return finding
 
 

@@ -16,7 +16,11 @@ def find_reuse(scene: Scene) -> Reuse | None:
     for node in plan.order(scene.graph, scene.inputs, accumulates=scene.call.accumulates):
         if not node.saves or (before is not None and node.sequence not in before):
             continue
-        if node.has(State.FREED) and node.reads_saves is not False and (freer := _freer(scene, node)):
+        if (
+            node.has(State.FREED)
+            and node.reads_saves is not False
+            and (freer := _freer(scene, node))
+        ):
             freers[node] = freer
     if not freers:
         return None
@@ -85,7 +89,11 @@ def _is_built_over_steps(reuse: Reuse) -> bool:
 
 def _looped_in_its_cell(reuse: Reuse) -> bool:
     earlier = reuse.earlier
-    alike = [call for call in reuse.scene.history.calls if (call.stack, call.cell) == (earlier.stack, earlier.cell)]
+    alike = [
+        call
+        for call in reuse.scene.history.calls
+        if (call.stack, call.cell) == (earlier.stack, earlier.cell)
+    ]
     return len(alike) > 1
 
 
@@ -95,30 +103,48 @@ def _goes_through_layers(reuse: Reuse) -> bool:
     if reuse.updated:
         return False
     made = {node.stack for node in reuse.frontier}
-    again = [node for node in graph.nodes if node.stack in made and node not in old and not node.leaf]
-    weights = {leaf.identity for leaf in graph.leaves(again, lambda node: node not in old) if leaf.is_parameter}
+    again = [
+        node for node in graph.nodes if node.stack in made and node not in old and not node.leaf
+    ]
+    weights = {
+        leaf.identity
+        for leaf in graph.leaves(again, lambda node: node not in old)
+        if leaf.is_parameter
+    }
     return bool(weights) and not weights & {leaf.identity for leaf in reuse.sources}
 
 
 def _is_one_step(reuse: Reuse) -> bool:
     """Whether a loop of backward calls with no update between them serves one step: rows of a Jacobian, or heads."""
     graph, frontier = reuse.scene.graph, set(reuse.frontier)
-    new = [node for node in graph.below(graph.root_nodes, lambda n: n not in frontier) if node not in frontier]
-    if not reuse.scene.call.accumulates or all(node.op in VIEW_OPS | LINEAR_OPS | {"Index", "Mul"} for node in new):
+    new = [
+        node
+        for node in graph.below(graph.root_nodes, lambda n: n not in frontier)
+        if node not in frontier
+    ]
+    if not reuse.scene.call.accumulates or all(
+        node.op in VIEW_OPS | LINEAR_OPS | {"Index", "Mul"} for node in new
+    ):
         return True
     if not any(leaf.optimizers for leaf in reuse.sources):
         return False
     sources = {leaf.identity for leaf in reuse.sources}
-    if sources & reuse.cleared or any(leaf.written_after >= reuse.earlier.index for leaf in reuse.sources):
+    if sources & reuse.cleared or any(
+        leaf.written_after >= reuse.earlier.index for leaf in reuse.sources
+    ):
         return False  # an optimizer such as L-BFGS takes several steps of its own inside one step()
     # Gradient accumulation looks the same. There each round makes its own forward pass through the weights.
-    return sources.isdisjoint(leaf.identity for leaf in reuse.other_leaves) or _is_made_after_clearing(reuse)
+    return sources.isdisjoint(
+        leaf.identity for leaf in reuse.other_leaves
+    ) or _is_made_after_clearing(reuse)
 
 
 def _is_made_after_clearing(reuse: Reuse) -> bool:
     """Whether the step had begun, by clearing the gradients of the value's weights, when the value was made."""
     made, sources = reuse.frontier[0], {leaf.identity for leaf in reuse.sources}
-    clearings = [event for event in reuse.scene.history.traced(ZeroGrad, made.born) if event.leaves & sources]
+    clearings = [
+        event for event in reuse.scene.history.traced(ZeroGrad, made.born) if event.leaves & sources
+    ]
     return bool(clearings) and clearings[-1].sequence <= made.sequence
 
 

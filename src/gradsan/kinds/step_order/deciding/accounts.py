@@ -77,13 +77,19 @@ class Accounts:
 
     def call_begins(self, call: Call, seen: Context) -> None:
         counts = call.accumulates and not call.nested
-        if call.index != self._next_call or (counts and not call.was_walked) or len(self.users) > _MOST_CALLS:
+        if (
+            call.index != self._next_call
+            or (counts and not call.was_walked)
+            or len(self.users) > _MOST_CALLS
+        ):
             self._forget(call.index + 1)
         self._next_call, self._is_traced = call.index + 1, call.traced
         if counts and call.was_walked:
             self._before = seen.gradients()
             self._settle(self._before, seen, trusts_writes=False)
-            for number in {n for account in self.by_leaf.values() for n in account.applied} - self._left_over.keys():
+            for number in {
+                n for account in self.by_leaf.values() for n in account.applied
+            } - self._left_over.keys():
                 used = {key for key, account in self.by_leaf.items() if number in account.applied}
                 self._left_over[number] = seen.has_gradient(used)
 
@@ -108,7 +114,9 @@ class Accounts:
     def written(self, event: ZeroGrad | GradWrite) -> None:
         if isinstance(event, ZeroGrad):
             self._zeroed.update(dict.fromkeys(event.leaves, event))
-        elif self._zeroed.pop(event.leaf, None) or ((account := self.by_leaf.get(event.leaf)) and account.is_used_up):
+        elif self._zeroed.pop(event.leaf, None) or (
+            (account := self.by_leaf.get(event.leaf)) and account.is_used_up
+        ):
             self.by_leaf.pop(event.leaf, None)  # the program keeps this gradient itself
 
     def _settle(self, now: dict[int, Gradient], seen: Context, *, trusts_writes: bool) -> None:
@@ -121,7 +129,9 @@ class Accounts:
             elif gradient.stamp is None or key in self._zeroed:
                 del self.by_leaf[key]
                 self._note_wipe(key, account, seen)
-            elif gradient.stamp != account.gradient.stamp and not (trusts_writes or self._was_clipped(account)):
+            elif gradient.stamp != account.gradient.stamp and not (
+                trusts_writes or self._was_clipped(account)
+            ):
                 del self.by_leaf[key]
             else:
                 account.gradient = gradient
@@ -136,13 +146,17 @@ class Accounts:
             for call in account.new_for(number):
                 if call not in known:
                     was_read = seen.history.ledger.last("read", call.leaves or (leaf,)) > call.index
-                    self.wipes[number].append(Wipe(call, self._zeroed.get(leaf), was_read, call in self.users))
+                    self.wipes[number].append(
+                        Wipe(call, self._zeroed.get(leaf), was_read, call in self.users)
+                    )
 
     def updated(self, update: Update, seen: Context) -> Cycle | None:
         number = update.optimizer
         is_whole = self._last_updates.get(number, 0) >= self._row_began
         self._last_updates[number] = update.before
-        if update.before != self._next_call or self._before is not None:  # or it steps from a hook, inside the call
+        if (
+            update.before != self._next_call or self._before is not None
+        ):  # or it steps from a hook, inside the call
             self.wipes[number].clear()
             return None
         now = seen.gradients()
@@ -151,17 +165,29 @@ class Accounts:
         self._settle(own, seen, trusts_writes=True)
         cycle = self._apply(update, set(own))
         self.by_leaf |= others
-        cycle.is_empty = bool(own) and all(one.stamp is None or key in self._zeroed for key, one in own.items())
+        cycle.is_empty = bool(own) and all(
+            one.stamp is None or key in self._zeroed for key, one in own.items()
+        )
         cycle.wipes, cycle.is_whole = self.wipes.pop(number, []), is_whole
         self._left_over.pop(number, None)
         return cycle
 
     def updated_by_hand(self, leaf: int, update: Update) -> Cycle | None:
         """Gives a cycle for the first such leaf of a step."""
-        if (account := self.by_leaf.get(leaf)) is None or account.gradient.optimizers or leaf in self._zeroed:
+        if (
+            (account := self.by_leaf.get(leaf)) is None
+            or account.gradient.optimizers
+            or leaf in self._zeroed
+        ):
             return None
-        cycle, is_first = self._apply(update, {leaf}), self._last_updates.get(BY_HAND) != update.before
-        if is_first and (cycle.carried or not any(one.applied and key != leaf for key, one in self.by_leaf.items())):
+        cycle, is_first = (
+            self._apply(update, {leaf}),
+            self._last_updates.get(BY_HAND) != update.before,
+        )
+        if is_first and (
+            cycle.carried
+            or not any(one.applied and key != leaf for key, one in self.by_leaf.items())
+        ):
             self._last_updates[BY_HAND] = update.before
             self._left_over.pop(BY_HAND, None)
             return cycle
@@ -179,4 +205,10 @@ class Accounts:
             account.applied[number] = update
         for call in calls:
             self.users.setdefault(call, []).append(update)
-        return Cycle(update, leaves, sorted(calls, key=lambda call: call.index), carried=carried, left_over=reply)
+        return Cycle(
+            update,
+            leaves,
+            sorted(calls, key=lambda call: call.index),
+            carried=carried,
+            left_over=reply,
+        )

@@ -23,7 +23,9 @@ _FIRST_EXTRA_STEPS, _STEPS_PER_EXTRA_STEP = 150, 50
 
 @dataclass
 class Misstep:
-    problem: Literal["never cleared", "empty", "too early", "empty of late", "thrown away", "foreign"]
+    problem: Literal[
+        "never cleared", "empty", "too early", "empty of late", "thrown away", "foreign"
+    ]
     cycle: Cycle
     wipes: list[Wipe] = field(default_factory=list)
     other_call: Call | None = None
@@ -82,11 +84,16 @@ class Order:
         self._ask_for_more([(number, self.tallies[number]) for number in filled], call.step, seen)
         if call.is_scaled:  # it is the GradScaler that decides whether to step
             return []
-        found = [self._never_steps(number, call, seen) for number in filled - seen.history.stepping - {BY_HAND}]
+        found = [
+            self._never_steps(number, call, seen)
+            for number in filled - seen.history.stepping - {BY_HAND}
+        ]
         found += [self._no_longer_steps(number, call, seen) for number in filled]
         return list(filter(None, found))
 
-    def note(self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context) -> Misstep | None:
+    def note(
+        self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context
+    ) -> Misstep | None:
         if isinstance(event, HandUpdate):
             update = Update(BY_HAND, event.before, seen.history.step, innermost(event.stack))
             cycle = self.accounts.updated_by_hand(event.leaf, update)
@@ -122,8 +129,14 @@ class Order:
     def _ask_for_more(self, tallies: list[tuple[int, Tally]], step: int, seen: Context) -> None:
         """The order shows only in steps that are looked at one after another."""
         open_ = [(number, tally) for number, tally in tallies if not tally.is_judged]
-        open_ = [(number, tally) for number, tally in open_ if tally.updates or len(self.extra_steps) < UNCLEARED_STEPS]
-        is_suspect = any(tally.is_suspect or (self.accounts.wipes[n] and not tally.sound) for n, tally in open_)
+        open_ = [
+            (number, tally)
+            for number, tally in open_
+            if tally.updates or len(self.extra_steps) < UNCLEARED_STEPS
+        ]
+        is_suspect = any(
+            tally.is_suspect or (self.accounts.wipes[n] and not tally.sound) for n, tally in open_
+        )
         is_early = any(tally.updates < 2 and number != BY_HAND for number, tally in open_)
         if len(self.extra_steps) >= _FIRST_EXTRA_STEPS + step // _STEPS_PER_EXTRA_STEP:
             return
@@ -148,7 +161,12 @@ class Order:
         is_step_first = number in self.stepped_first
         if uncleared:
             return uncleared
-        if cycle.is_empty and wiped and tally.empty >= ENOUGH_UPDATES - is_step_first and not tally.sound:
+        if (
+            cycle.is_empty
+            and wiped
+            and tally.empty >= ENOUGH_UPDATES - is_step_first
+            and not tally.sound
+        ):
             return Misstep("too early" if is_step_first else "empty", cycle)
         if tally.starved >= STARVED_STEPS:
             return Misstep("empty of late", cycle)
@@ -164,7 +182,12 @@ class Order:
         own, last, is_open = cycle.update.optimizer, cycle.calls[-1] if cycle.calls else None, False
         for call in cycle.calls:
             for other in self.accounts.users.get(call, ()):
-                if last and other.optimizer != own and other.before <= last.index and call.stack != last.stack:
+                if (
+                    last
+                    and other.optimizer != own
+                    and other.before <= last.index
+                    and call.stack != last.stack
+                ):
                     asked = (call.stack, own, other.optimizer), (last.stack, other.optimizer, own)
                     answers = [self.passes_through.setdefault(key, None) for key in asked]
                     if any(answers):
@@ -176,12 +199,18 @@ class Order:
         history, tally = seen.history, self.tallies[number]
         steps = call.step - history.optimizers[number].step if number in history.optimizers else 0
         is_alone = not history.stepping and len(history.optimizers) == 1
-        is_due = len(self.accounts.wipes[number]) >= ENOUGH_UPDATES - 1 and (is_alone or steps >= IDLE_STEPS)
+        is_due = len(self.accounts.wipes[number]) >= ENOUGH_UPDATES - 1 and (
+            is_alone or steps >= IDLE_STEPS
+        )
         if tally.examined_at is not None or not (is_due or steps >= UNCLEARED_STEPS):
             return None
         tally.examined_at = 0
         states = seen.leaves()
-        own = {key for key, leaf in states.items() if number in leaf.optimizers and key in (call.leaves or ())}
+        own = {
+            key
+            for key, leaf in states.items()
+            if number in leaf.optimizers and key in (call.leaves or ())
+        }
         if any(states[key].changed is not False for key in own) or history.ledger.last("read", own):
             return None  # it is only there to clear gradients that the program uses itself
         return None if _is_copy(own, history) else NoStep(number, call, own)
@@ -192,21 +221,35 @@ class Order:
         last = tally.fed_by.get(call.stack)
         if last is None or call.step < last.step + UNCLEARED_STEPS:
             return None
-        steps = [update.step for update in history.updates if update.optimizer == number] or [last.step]
-        longest_wait = max((later - earlier for earlier, later in pairwise(steps)), default=steps[0])
+        steps = [update.step for update in history.updates if update.optimizer == number] or [
+            last.step
+        ]
+        longest_wait = max(
+            (later - earlier for earlier, later in pairwise(steps)), default=steps[0]
+        )
         if number != BY_HAND and call.step < steps[-1] + max(3 * longest_wait, UNCLEARED_STEPS):
             return None
         states = seen.leaves()
         moved_by = max((leaf.still_since for leaf in states.values() if leaf.has_moved), default=0)
-        if not moved_by or any(leaf.moved for leaf in states.values()) or tally.examined_at == moved_by:
+        if (
+            not moved_by
+            or any(leaf.moved for leaf in states.values())
+            or tally.examined_at == moved_by
+        ):
             return None
-        if not call.traced and tally.traced_for != moved_by:  # to see whether the program uses the gradients itself
+        if (
+            not call.traced and tally.traced_for != moved_by
+        ):  # to see whether the program uses the gradients itself
             tally.traced_for = moved_by
             seen.trace_next()
             return None
         tally.examined_at = moved_by
         own = {key for key in call.leaves or () if key in states and states[key].has_moved}
-        return None if history.ledger.last("read", own) >= call.index else NoStep(number, call, own, last)
+        return (
+            None
+            if history.ledger.last("read", own) >= call.index
+            else NoStep(number, call, own, last)
+        )
 
 
 def steps_idly(seen: Context) -> bool | None:
@@ -220,7 +263,9 @@ def steps_idly(seen: Context) -> bool | None:
     leaves = [leaf for leaf in seen.leaves().values() if leaf.requires_grad]
     if any(leaf.changed or leaf.has_gradient for leaf in leaves):
         return False
-    is_known = bool(leaves) and all(leaf.changed is False and leaf.has_gradient is False for leaf in leaves)
+    is_known = bool(leaves) and all(
+        leaf.changed is False and leaf.has_gradient is False for leaf in leaves
+    )
     return True if is_known and updates >= _STEPS_WITHOUT_BACKWARD else None
 
 
@@ -243,11 +288,19 @@ def _thrown_away(cycle: Cycle, wiped: list[Wipe], history: History) -> list[Wipe
     if cycle.calls and history.ledger.last("replaced", cycle.leaves) > cycle.calls[-1].index:
         return []  # the program has added them up elsewhere, as per-sample clipping does
     lines = {call.stack for call in cycle.calls}
-    thrown = [wipe for wipe in wiped if wipe.call.stack in lines and wipe.call.traced and not wipe.was_read]
-    return [wipe for wipe in thrown if wipe.call not in cycle.calls]  # else some layers are held still
+    thrown = [
+        wipe
+        for wipe in wiped
+        if wipe.call.stack in lines and wipe.call.traced and not wipe.was_read
+    ]
+    return [
+        wipe for wipe in thrown if wipe.call not in cycle.calls
+    ]  # else some layers are held still
 
 
-def _count(cycle: Cycle, tally: Tally, wiped: list[Wipe], thrown: list[Wipe], history: History) -> None:
+def _count(
+    cycle: Cycle, tally: Tally, wiped: list[Wipe], thrown: list[Wipe], history: History
+) -> None:
     tally.updates += 1
     tally.empty += cycle.is_empty and bool(wiped)
     last_read = history.ledger.last("read", cycle.leaves)
@@ -270,6 +323,12 @@ def _is_copy(leaves: set[int], history: History) -> bool:
 
 def _passes_through(seen: Context, later: int, earlier: int) -> bool:
     graph = seen.scene(named=False).graph
-    first = losses.users(graph, lambda leaf: earlier in leaf.optimizers and later not in leaf.optimizers)
-    second = losses.users(graph, lambda leaf: later in leaf.optimizers and earlier not in leaf.optimizers)
-    return not (second - first).isdisjoint(graph.above(first)) and first.isdisjoint(graph.above(second - first))
+    first = losses.users(
+        graph, lambda leaf: earlier in leaf.optimizers and later not in leaf.optimizers
+    )
+    second = losses.users(
+        graph, lambda leaf: later in leaf.optimizers and earlier not in leaf.optimizers
+    )
+    return not (second - first).isdisjoint(graph.above(first)) and first.isdisjoint(
+        graph.above(second - first)
+    )

@@ -51,7 +51,11 @@ class Group:
         if not self.beside_trained or self.has_trained:
             return False
         inside = self.place.owners[self.place.owners.index(self.modules[0]) : -1]
-        return any(owner.kind != "module" for owner in inside) or self.place.is_copy or not self.leaves[0].is_parameter
+        return (
+            any(owner.kind != "module" for owner in inside)
+            or self.place.is_copy
+            or not self.leaves[0].is_parameter
+        )
 
 
 @dataclass
@@ -77,16 +81,26 @@ class Census:
         """Those that cannot be looked at, as sharded ones, count if their optimizer steps."""
         stepping = self.history.stepping
         able = [leaf for leaf in self.leaves.values() if leaf.requires_grad]
-        return {leaf.identity for leaf in able if leaf.changed or (leaf.changed is None and leaf.optimizers & stepping)}
+        return {
+            leaf.identity
+            for leaf in able
+            if leaf.changed or (leaf.changed is None and leaf.optimizers & stepping)
+        }
 
     def size(self, identities: set[int]) -> int:
         return sum(self.leaves[key].size for key in identities)
 
     @property
     def total(self) -> int:
-        orphans = self.unreached - self.places.keys()  # only an optimizer holds them, so they are no part of the model
-        trainable = [leaf for key, leaf in self.leaves.items() if leaf.requires_grad and key not in orphans]
-        return sum(leaf.size for leaf in trainable if leaf.is_parameter or leaf.optimizers or leaf.changed)
+        orphans = (
+            self.unreached - self.places.keys()
+        )  # only an optimizer holds them, so they are no part of the model
+        trainable = [
+            leaf for key, leaf in self.leaves.items() if leaf.requires_grad and key not in orphans
+        ]
+        return sum(
+            leaf.size for leaf in trainable if leaf.is_parameter or leaf.optimizers or leaf.changed
+        )
 
     @cached_property
     def has_orphans(self) -> bool:
@@ -94,21 +108,29 @@ class Census:
         held = [leaf for leaf in self.leaves.values() if leaf.optimizers]
         if held and not self.trained and not any(leaf.requires_grad for leaf in held):
             return True
-        return bool(self.unreached - self.places.keys()) or (bool(self.unreached) and not self.trained)
+        return bool(self.unreached - self.places.keys()) or (
+            bool(self.unreached) and not self.trained
+        )
 
     @cached_property
     def doubled(self) -> frozenset[int]:
         """Stepping optimizers that hold exactly the same parameters."""
         stepping = [leaf.optimizers & self.history.stepping for leaf in self.leaves.values()]
         return next(
-            (some for some in stepping if len(some) > 1 and all(o == some or not o & some for o in stepping)),
+            (
+                some
+                for some in stepping
+                if len(some) > 1 and all(o == some or not o & some for o in stepping)
+            ),
             frozenset(),
         )
 
     @property
     def trains_modules(self) -> bool:
         return any(
-            owner.kind == "module" for key in self.trained & self.places.keys() for owner in self.places[key].owners
+            owner.kind == "module"
+            for key in self.trained & self.places.keys()
+            for owner in self.places[key].owners
         )
 
     def optimizer(self, numbers: frozenset[int] | set[int]) -> Stack:
@@ -121,14 +143,22 @@ class Census:
         earlier = leaf.trained_by
         if earlier is None:
             return False
-        recent = [call for call in self.history.calls if call.step >= leaf.since and call.stack == earlier.stack]
+        recent = [
+            call
+            for call in self.history.calls
+            if call.step >= leaf.since and call.stack == earlier.stack
+        ]
         if leaf.identity in self.unreached:
             return not recent
         return not any(len(call.leaves or ()) == len(earlier.leaves or ()) for call in recent)
 
     def groups(self, leaves: list[LeafState]) -> list[Group]:
         """Each leaf goes to the outermost attribute or variable above it in which nothing trains."""
-        training = {owner.identity for key in self.trained & self.places.keys() for owner in self.places[key].owners}
+        training = {
+            owner.identity
+            for key in self.trained & self.places.keys()
+            for owner in self.places[key].owners
+        }
         groups: dict[str, Group] = {}
         for leaf in leaves:
             if place := self.places.get(leaf.identity):
@@ -140,7 +170,11 @@ class Census:
     def _group_of(self, leaf: LeafState, place: Place, training: set[int]) -> Group:
         owners = place.owners
         # A trainer that holds the model is too wide a name for it.
-        depth = next(i for i, owner in enumerate(owners) if owner.identity not in training and owner.kind != "object")
+        depth = next(
+            i
+            for i, owner in enumerate(owners)
+            if owner.identity not in training and owner.kind != "object"
+        )
         if depth == len(owners) - 2 == 0 and owners[0].kind == "module":
             depth += place.holder.parts[-1].label not in (
                 "weight",
@@ -148,6 +182,11 @@ class Census:
             )  # one that the user declared has its own name
         made = self.history.parameters.get(leaf.identity) if leaf.is_parameter else None
         flag = self.flags.get(leaf.identity)
-        group = Group(place, depth, made.stack if made else flag.stack if flag else (), bool(made and made.is_copy))
+        group = Group(
+            place,
+            depth,
+            made.stack if made else flag.stack if flag else (),
+            bool(made and made.is_copy),
+        )
         group.beside_trained = bool(group.modules) and group.modules[0].identity in training
         return group

@@ -14,7 +14,9 @@ class Position:
 
     def __init__(self, graph: Graph, group: set[int], trained: set[int]) -> None:
         self.graph = graph
-        self.users = sorted(losses.users(graph, lambda leaf: leaf.identity in group), key=lambda node: node.sequence)
+        self.users = sorted(
+            losses.users(graph, lambda leaf: leaf.identity in group), key=lambda node: node.sequence
+        )
         self.layers = losses.users(graph, lambda leaf: leaf.identity in trained)
         self.after_trained = set(graph.above(self.layers))
         self._own = [node for node in graph.nodes if node.leaf and node.leaf.identity in group]
@@ -32,7 +34,11 @@ class Position:
     @property
     def only_gives_a_target(self) -> bool:
         """Whether its result is compared with that of trained layers, and has no term of its own."""
-        if self.follows_trained or not self.layers or not self.layers.isdisjoint(self.graph.above(self.users)):
+        if (
+            self.follows_trained
+            or not self.layers
+            or not self.layers.isdisjoint(self.graph.above(self.users))
+        ):
             return False
         alone = set(self.graph.above(self.users)) - self.after_trained
         return alone.isdisjoint(losses.top(self.graph))
@@ -49,7 +55,11 @@ class Position:
         """Whether it is a single number that is just added to the loss, where training it could only run away."""
         top = set(losses.top(self.graph))
         is_one_number = all(node.shape in ((), (1,)) for node in self._own)
-        sums = [user for user in self.users if user in top and user.op == "Add" and user.shape in ((), (1,))]
+        sums = [
+            user
+            for user in self.users
+            if user in top and user.op == "Add" and user.shape in ((), (1,))
+        ]
         return is_one_number and bool(sums) and sums == self.users
 
     @property
@@ -67,7 +77,9 @@ class Position:
 
 
 def judge(group: Group, census: Census, graph: Graph, cut_into_loss: set[int]) -> Fault | None:
-    if group.place.in_eval_mode or group.leaves[0].optimizers:  # an optimizer that never steps is for step-order
+    if (
+        group.place.in_eval_mode or group.leaves[0].optimizers
+    ):  # an optimizer that never steps is for step-order
         return None
     descent = census.history.descents.get(group.leaves[0].identity)
     if descent and not (census.trained or group.has_trained):
@@ -84,11 +96,16 @@ def judge(group: Group, census: Census, graph: Graph, cut_into_loss: set[int]) -
 def _joined_late(group: Group, history: History) -> bool:
     """Whether it came into the graph only after the optimizers that are at work had been built and used."""
     first = group.leaves[0].first_step or 0
-    built = [history.optimizers[number].step for number in history.stepped_since(first) & history.optimizers.keys()]
+    built = [
+        history.optimizers[number].step
+        for number in history.stepped_since(first) & history.optimizers.keys()
+    ]
     return bool(built) and first > max(built) + _SETTLING_STEPS and not group.has_trained
 
 
-def _may_be_meant(group: Group, census: Census, position: Position, cut_into_loss: set[int]) -> bool:
+def _may_be_meant(
+    group: Group, census: Census, position: Position, cut_into_loss: set[int]
+) -> bool:
     leaf, history = group.leaves[0], census.history
     if history.ledger.last("inspected", group.identities):
         return True  # the program wants the gradient itself
@@ -104,16 +121,24 @@ def _may_be_meant(group: Group, census: Census, position: Position, cut_into_los
         )
         return group.is_copy or (bool(group.modules) and (position.only_gives_a_target or is_judge))
     made = history.parameters.get(leaf.identity)
-    built = [history.optimizers[number].parameters_made for number in history.stepping if number in history.optimizers]
+    built = [
+        history.optimizers[number].parameters_made
+        for number in history.stepping
+        if number in history.optimizers
+    ]
     if made and built and made.number >= max(built) and not made.is_copy:
         return False  # it was added after the optimizer was built
     if _joined_late(group, history):
         return False  # it was unfrozen, and the optimizer was not told
-    is_declared_alone = group.depth == len(group.place.owners) - 1 and group.place.holder.parts[-1].label not in (
+    is_declared_alone = group.depth == len(group.place.owners) - 1 and group.place.holder.parts[
+        -1
+    ].label not in (
         "weight",
         "bias",
     )
     trains_most = 2 * census.size(census.trained) > census.total
     if position.has_its_own_term and not group.is_copy:
         return False  # that term trains nothing
-    return position.only_gives_a_target or not (trains_most and (position.follows_trained or is_declared_alone))
+    return position.only_gives_a_target or not (
+        trains_most and (position.follows_trained or is_declared_alone)
+    )

@@ -38,17 +38,23 @@ def is_explained(causes: set[str]) -> bool:
 
 
 def find(audit: Audit, leaves: dict[int, LeafState], history: History) -> Standstill | None:
-    if audit.is_last and audit.last_move_step:  # the last audit cannot see what is trained without an optimizer
+    if (
+        audit.is_last and audit.last_move_step
+    ):  # the last audit cannot see what is trained without an optimizer
         return None
     enough = ENOUGH_AT_END if audit.is_last else ENOUGH_UPDATES
-    updates = [update for update in history.updates if audit.last_move_step <= update.step <= audit.step]
+    updates = [
+        update for update in history.updates if audit.last_move_step <= update.step <= audit.step
+    ]
     stepping = {update.optimizer for update in updates[-enough:]}
     if not stepping <= audit.optimizers:
         return None
     updates = [update for update in updates if update.optimizer in stepping]
     held = [leaf for leaf in leaves.values() if leaf.optimizers & stepping]
     trainable = [leaf for leaf in held if leaf.requires_grad]
-    if len({update.step for update in updates}) < enough or any(leaf.moved is not False for leaf in trainable):
+    if len({update.step for update in updates}) < enough or any(
+        leaf.moved is not False for leaf in trainable
+    ):
         return None
     has_trained = any(leaf.has_moved for leaf in held)
     if not trainable:
@@ -68,15 +74,24 @@ def find(audit: Audit, leaves: dict[int, LeafState], history: History) -> Stands
 
 def _get_no_gradient(leaves: list[LeafState], first: Update, history: History) -> bool:
     """With accumulation, the calls that are walked may be followed by no step."""
-    if any(leaf.changed is None for leaf in leaves):  # sharded weights get their gradients by way of others
+    if any(
+        leaf.changed is None for leaf in leaves
+    ):  # sharded weights get their gradients by way of others
         return False
     identities = [leaf.identity for leaf in leaves]
-    return max(history.ledger.last("filled", identities), history.ledger.last("applied", identities)) < first.before
+    return (
+        max(history.ledger.last("filled", identities), history.ledger.last("applied", identities))
+        < first.before
+    )
 
 
 def is_over(standstill: Standstill, leaves: dict[int, LeafState], history: History) -> bool:
     """A later model that learns does not make up for one that never did, unless that had a rate of zero on purpose."""
-    moved = {key for key, leaf in leaves.items() if leaf.has_moved and leaf.still_since > standstill.update.step}
+    moved = {
+        key
+        for key, leaf in leaves.items()
+        if leaf.has_moved and leaf.still_since > standstill.update.step
+    }
     if not moved.isdisjoint(standstill.held):
         return True
     is_still_at_work = standstill.update.optimizer in history.stepped_since(history.step - 1)

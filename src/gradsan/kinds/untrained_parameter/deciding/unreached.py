@@ -19,7 +19,9 @@ class Join:
 
 def were_seen_to_run(leaves: set[int], history: History) -> bool:
     events = [*history.traced(Cut), *history.traced(Use)]
-    return any(not event.leaves.isdisjoint(leaves) for event in events if isinstance(event, Cut | Use))
+    return any(
+        not event.leaves.isdisjoint(leaves) for event in events if isinstance(event, Cut | Use)
+    )
 
 
 def judge(group: Group, census: Census, joins: list[Join]) -> Fault | None:
@@ -28,7 +30,9 @@ def judge(group: Group, census: Census, joins: list[Join]) -> Fault | None:
     history, leaves, optimizers = census.history, group.identities, group.leaves[0].optimizers
     if own := [join for join in joins if not join.cut.leaves.isdisjoint(leaves)]:
         loss = _call_before_step(history, optimizers)
-        join = min(own, key=lambda join: (join.call != loss, not join.feeds_a_layer, join.cut.sequence))
+        join = min(
+            own, key=lambda join: (join.call != loss, not join.feeds_a_layer, join.cut.sequence)
+        )
         trains_others = any(census.leaves[key].optimizers & optimizers for key in census.trained)
         if (trains_others or group.has_trained) and _may_be_meant(group, join):
             return None
@@ -37,11 +41,15 @@ def judge(group: Group, census: Census, joins: list[Join]) -> Fault | None:
         return None
     taken = [cut for cut in history.traced(Cut) if not cut.leaves.isdisjoint(leaves)]
     escapes = [
-        cut for cut in taken if cut.escaped and cut.reason != "no-grad" and cut.leaves.isdisjoint(census.trained)
+        cut
+        for cut in taken
+        if cut.escaped and cut.reason != "no-grad" and cut.leaves.isdisjoint(census.trained)
     ]
     if escapes and not group.is_copy:
         return Fault(group, "cut off", escapes[-1].stack, escapes[-1], is_inferred=True)
-    last_uses = {use.before: use for use in history.traced(Use) if not use.leaves.isdisjoint(leaves)}
+    last_uses = {
+        use.before: use for use in history.traced(Use) if not use.leaves.isdisjoint(leaves)
+    }
     for dropped in history.traced(Dropped):
         use = dropped.use
         if last_uses.get(use.before) is use and not any(cut.before == use.before for cut in taken):
@@ -50,8 +58,13 @@ def judge(group: Group, census: Census, joins: list[Join]) -> Fault | None:
 
 
 def _call_before_step(history: History, optimizers: frozenset[int]) -> Stack:
-    update = next((update for update in reversed(history.updates) if update.optimizer in optimizers), None)
-    return next((call.stack for call in reversed(history.calls) if update and call.index < update.before), ())
+    update = next(
+        (update for update in reversed(history.updates) if update.optimizer in optimizers), None
+    )
+    return next(
+        (call.stack for call in reversed(history.calls) if update and call.index < update.before),
+        (),
+    )
 
 
 def _may_be_meant(group: Group, join: Join) -> bool:
@@ -60,7 +73,11 @@ def _may_be_meant(group: Group, join: Join) -> bool:
     library = cut.switch.library if cut.switch else None
     if library == "torch.utils.checkpoint":
         return False
-    is_part_of_a_call = cut.switch is not None and cut.switch.stack == cut.stack  # as in sample() and generate()
+    is_part_of_a_call = (
+        cut.switch is not None and cut.switch.stack == cut.stack
+    )  # as in sample() and generate()
     if cut.reason in ("no-grad", "inference") and not is_part_of_a_call:
         return group.beside_trained or group.has_trained or group.is_copy or not join.feeds_a_layer
-    return cut.reason in ("detach", "discrete", "no-grad") and (group.is_copy or not join.feeds_a_layer)
+    return cut.reason in ("detach", "discrete", "no-grad") and (
+        group.is_copy or not join.feeds_a_layer
+    )

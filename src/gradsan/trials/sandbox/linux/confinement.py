@@ -10,7 +10,15 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from gradsan.trials.sandbox.containment import Containment, Folder
-from gradsan.trials.sandbox.linux import inbound_rules, landlock, libc, namespaces, ring_rules, seccomp, signal_rules
+from gradsan.trials.sandbox.linux import (
+    inbound_rules,
+    landlock,
+    libc,
+    namespaces,
+    ring_rules,
+    seccomp,
+    signal_rules,
+)
 from gradsan.trials.sandbox.linux.file_rules import FileRules
 from gradsan.trials.sandbox.linux.mounts import View
 from gradsan.trials.sandbox.linux.network_rules import NetworkRules
@@ -38,7 +46,9 @@ class Confinement:
 
     def enter_namespaces(self) -> None:
         """Before the supervisor has threads."""
-        libc.prctl(libc.CHILD_SUBREAPER, 1)  # a daemon that leaves its parent then stays a descendant
+        libc.prctl(
+            libc.CHILD_SUBREAPER, 1
+        )  # a daemon that leaves its parent then stays a descendant
         if self._containment.has_mounts:
             self._view = View(self._folder, is_privileged=namespaces.enter())
         if self._containment.has_own_network:

@@ -34,7 +34,9 @@ _OF_PATH = (_Operand(0, follows=True),)
 _OF_ENTRY = (_Operand(0),)
 _OF_DESCRIPTOR = (_Operand(None, 0),)
 _OPERANDS = {
-    **dict.fromkeys(("chmod", "chown", "truncate", "utime", "utimes", "setxattr", "removexattr"), _OF_PATH),
+    **dict.fromkeys(
+        ("chmod", "chown", "truncate", "utime", "utimes", "setxattr", "removexattr"), _OF_PATH
+    ),
     **dict.fromkeys(("lchown", "lsetxattr", "lremovexattr", "unlink", "rmdir"), _OF_ENTRY),
     **dict.fromkeys(("fchmod", "fchown", "fsetxattr", "fremovexattr"), _OF_DESCRIPTOR),
     **dict.fromkeys(("fchmodat", "futimesat"), (_Operand(1, 0, follows=True),)),
@@ -65,9 +67,17 @@ class FileRules:
     def rules(self) -> dict[str, Rule]:
         rules = {name: Rule(partial(self._judge_change, name)) for name in _OPERANDS}
         rules["open"] = Rule(partial(self._judge_open, _Operand(0), 1), only_if=(1, _WRITE_FLAGS))
-        rules["openat"] = Rule(partial(self._judge_open, _Operand(1, 0), 2), only_if=(2, _WRITE_FLAGS))
-        rules["openat2"] = Rule(lambda _: errno.ENOSYS)  # as on an older kernel, so that callers use openat
-        for name in ("shmget", "semget", "msgget"):  # what they make would outlive the trial; libraries do without
+        rules["openat"] = Rule(
+            partial(self._judge_open, _Operand(1, 0), 2), only_if=(2, _WRITE_FLAGS)
+        )
+        rules["openat2"] = Rule(
+            lambda _: errno.ENOSYS
+        )  # as on an older kernel, so that callers use openat
+        for name in (
+            "shmget",
+            "semget",
+            "msgget",
+        ):  # what they make would outlive the trial; libraries do without
             rules[name] = Rule(lambda _: errno.ENOSYS)
         rules["bind"] = Rule(self._judge_bind)
         return rules
@@ -121,7 +131,11 @@ class FileRules:
         is_nameless = path.endswith(" (deleted)") and not os.path.lexists(path)
         if is_nameless and not makes:
             return True
-        return Path(path).is_relative_to(self._own_folder) or path in self._made_in_memory or bool(_NO_FILE.match(path))
+        return (
+            Path(path).is_relative_to(self._own_folder)
+            or path in self._made_in_memory
+            or bool(_NO_FILE.match(path))
+        )
 
     def _refuse(self, path: str, *, makes: bool) -> int:
         if not os.path.lexists(os.path.dirname(path) if makes else path):

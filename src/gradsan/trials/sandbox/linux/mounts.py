@@ -21,8 +21,12 @@ _LOCKED_FLAGS = 2 | 4 | 8
 _KERNELS_OWN = ("/proc", "/sys", "/dev")
 
 
-def _mount(source: str | Path, target: str | Path, flags: int, kind: str = "", options: str = "") -> None:
-    libc.call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode())
+def _mount(
+    source: str | Path, target: str | Path, flags: int, kind: str = "", options: str = ""
+) -> None:
+    libc.call(
+        "mount", os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode()
+    )
 
 
 class View:
@@ -33,7 +37,9 @@ class View:
         self._shared = Path(folder.shared)
         self.root = self._layer / "root"
         self._here = Path.cwd()
-        self._mount_points = {Path(partition.mountpoint) for partition in psutil.disk_partitions(all=True)}
+        self._mount_points = {
+            Path(partition.mountpoint) for partition in psutil.disk_partitions(all=True)
+        }
         self._options = "redirect_dir=on" if is_privileged else "userxattr"
         self._numbers = count()
 
@@ -43,7 +49,9 @@ class View:
         _mount("", "/", _RECURSIVE | _PRIVATE)
         self.root.mkdir()
         self._mirror(Path("/"))
-        if os.statvfs(self._inside(self._here)).f_flag & _READ_ONLY and os.access(self._here, os.W_OK):
+        if os.statvfs(self._inside(self._here)).f_flag & _READ_ONLY and os.access(
+            self._here, os.W_OK
+        ):
             raise OSError(errno.EROFS, "the working directory takes no overlay")
         self._cover_memory(Path("/dev/shm"))
         self._cover_queues(Path("/dev/mqueue"))
@@ -67,7 +75,9 @@ class View:
         """torchrun looks it up, and a trial cannot ask a name server."""
         hosts, copy = Path("/etc/hosts").resolve(), self._layer / "hosts"
         with suppress(OSError):
-            copy.write_bytes(hosts.read_bytes() + os.fsencode(f"\n127.0.0.1 {socket.gethostname()}\n"))
+            copy.write_bytes(
+                hosts.read_bytes() + os.fsencode(f"\n127.0.0.1 {socket.gethostname()}\n")
+            )
             _mount(copy, self._inside(hosts), _BIND)
 
     def _inside(self, path: Path) -> Path:
@@ -76,7 +86,9 @@ class View:
     def _mirror(self, path: Path) -> None:
         if str(path) in _KERNELS_OWN:
             _mount(path, self._inside(path), _BIND | _RECURSIVE)
-            if path.name == "proc":  # a thread sets its name there, so only the machine's settings are locked
+            if (
+                path.name == "proc"
+            ):  # a thread sets its name there, so only the machine's settings are locked
                 self._show_read_only(path / "sys")
             else:
                 self._make_read_only(path)  # a device can be written to all the same
@@ -99,10 +111,15 @@ class View:
         number = next(self._numbers)
         upper, work = store / f"upper{number}", store / f"work{number}"
         # Made ahead, since folders of other users on the way to the working directory cannot be copied up.
-        (upper / (self._here.relative_to(path) if path in self._here.parents else "")).mkdir(parents=True)
+        (upper / (self._here.relative_to(path) if path in self._here.parents else "")).mkdir(
+            parents=True
+        )
         work.mkdir()
         # By descriptor, so that no character of a path can be taken for part of the options.
-        names = [f"/proc/self/fd/{os.open(one, os.O_PATH | os.O_DIRECTORY)}" for one in (path, upper, work)]
+        names = [
+            f"/proc/self/fd/{os.open(one, os.O_PATH | os.O_DIRECTORY)}"
+            for one in (path, upper, work)
+        ]
         options = "lowerdir={},upperdir={},workdir={},volatile,".format(*names) + self._options
         _mount("overlay", self._inside(path), 0, "overlay", options)
 

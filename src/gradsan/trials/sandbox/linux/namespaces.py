@@ -33,7 +33,11 @@ def enter() -> bool:
 def own_addresses() -> list[str]:
     interfaces = psutil.net_if_addrs().values()
     entries = [entry for interface in interfaces for entry in interface]
-    return [entry.address.partition("%")[0] for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+    return [
+        entry.address.partition("%")[0]
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]
 
 
 def leave_network() -> None:
@@ -43,5 +47,7 @@ def leave_network() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         for number, address in enumerate(dict.fromkeys(addresses)):
-            request = struct.pack("16sH2x4s16x", b"lo:%d" % number, socket.AF_INET, socket.inet_aton(address))
+            request = struct.pack(
+                "16sH2x4s16x", b"lo:%d" % number, socket.AF_INET, socket.inet_aton(address)
+            )
             fcntl.ioctl(handle, _SET_ADDRESS, request)

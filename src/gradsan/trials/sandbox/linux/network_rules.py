@@ -29,7 +29,9 @@ class NetworkRules:
     def rules(self) -> dict[str, Rule]:
         return {
             "connect": Rule(lambda request: self._judge(request, *request.arguments[1:3])),
-            "sendto": Rule(lambda request: self._judge(request, *request.arguments[4:6]), only_if=(4, _ANY_BIT)),
+            "sendto": Rule(
+                lambda request: self._judge(request, *request.arguments[4:6]), only_if=(4, _ANY_BIT)
+            ),
             "sendmsg": Rule(lambda request: self._judge_messages(request, 1)),
             "sendmmsg": Rule(lambda request: self._judge_messages(request, request.integer(2))),
         }
@@ -66,7 +68,9 @@ class NetworkRules:
         return self._verdict(path, is_own=False)
 
     def _judge_host(self, host: IPv4Address | IPv6Address, port: int) -> int:
-        is_local = host.is_loopback or host.is_unspecified or str(host) in namespaces.own_addresses()
+        is_local = (
+            host.is_loopback or host.is_unspecified or str(host) in namespaces.own_addresses()
+        )
         if is_local and not port:
             return ALLOWED  # the C library does this to sort the addresses of a name
         name = f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"

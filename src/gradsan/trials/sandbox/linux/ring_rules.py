@@ -11,7 +11,10 @@ _QUEUE_OFFSET = 0x10000000
 
 def rules() -> dict[str, Rule]:
     """The libuv in PyTorch's TCPStore aborts if a ring fails in use, but does without one that it cannot map."""
-    return {"mmap": Rule(_judge_mapping, only_if=(5, _QUEUE_OFFSET)), "io_uring_enter": Rule(lambda _: errno.ENOSYS)}
+    return {
+        "mmap": Rule(_judge_mapping, only_if=(5, _QUEUE_OFFSET)),
+        "io_uring_enter": Rule(lambda _: errno.ENOSYS),
+    }
 
 
 def _judge_mapping(request: Request) -> int:

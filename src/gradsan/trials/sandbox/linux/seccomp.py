@@ -107,7 +107,9 @@ def serve(listener: int, rules: Mapping[str, Rule]) -> None:
 
 def _answer(listener: int, ticket: int, verdict: int | Substitute) -> None:
     if isinstance(verdict, int):
-        fcntl.ioctl(listener, _SEND, _RESPONSE.pack(ticket, 0, -verdict, 0 if verdict else _CONTINUE))
+        fcntl.ioctl(
+            listener, _SEND, _RESPONSE.pack(ticket, 0, -verdict, 0 if verdict else _CONTINUE)
+        )
         return
     try:
         message = struct.pack("=QIIII", ticket, _AS_RESULT, verdict.descriptor, 0, verdict.flags)

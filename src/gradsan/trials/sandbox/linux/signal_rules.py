@@ -17,7 +17,10 @@ _HAS_SIGNAL = (1, 0xFFFFFFFF)
 
 
 def rules() -> dict[str, Rule]:
-    return {"kill": Rule(_judge_kill, _HAS_SIGNAL), "pidfd_send_signal": Rule(_judge_descriptor, _HAS_SIGNAL)}
+    return {
+        "kill": Rule(_judge_kill, _HAS_SIGNAL),
+        "pidfd_send_signal": Rule(_judge_descriptor, _HAS_SIGNAL),
+    }
 
 
 def _judge_kill(request: Request) -> int:

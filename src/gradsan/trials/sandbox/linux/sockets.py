@@ -15,7 +15,9 @@ def is_own_port(port: int) -> bool:
     for table in ("tcp", "tcp6", "udp", "udp6"):
         for row in _rows(table):
             _, local, _, state, _, _, _, _, _, inode, *_ = row.split()
-            if int(local.rpartition(":")[2], 16) == port and (state == _LISTENING or table.startswith("udp")):
+            if int(local.rpartition(":")[2], 16) == port and (
+                state == _LISTENING or table.startswith("udp")
+            ):
                 receivers.add(inode)
     return bool(receivers) and receivers <= _own_sockets()
 
