@@ -179,7 +179,9 @@ def node_of(value: Any) -> LiveNode | None:
         return value.grad_fn
     try:
         with torch.enable_grad():
-            is_plain_nested = value.is_nested and value.layout is torch.strided  # a Function cannot take one
+            is_plain_nested = (
+                value.is_nested and value.layout is torch.strided
+            )  # a Function cannot take one
             stand_in: Any = value.clone() if is_plain_nested else _Use.apply(value)  # type: ignore[no-untyped-call]
         return stand_in.grad_fn.next_functions[0][0]
     except (AttributeError, RuntimeError):  # a leaf of torch.func, or in inference mode
@@ -218,7 +220,10 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
     try:
         storage = tensor.untyped_storage()
         return storage._cdata, storage.nbytes()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return tensor._cdata, 0
 
 
@@ -226,7 +231,10 @@ def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Unlike a tensor, it can be referred to weakly without torch.utils.swap_tensors refusing the tensor."""
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return None
 
 
@@ -246,7 +254,10 @@ def few_bytes_of(tensor: torch.Tensor, most: int) -> bytes | None:
             return None
         values = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
         address = values.data_ptr()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have no memory of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have no memory of their own
         return None
     return ctypes.string_at(address, size) if address else None
 
@@ -254,7 +265,9 @@ def few_bytes_of(tensor: torch.Tensor, most: int) -> bytes | None:
 def allows_tf32(*, cudnn: bool) -> bool:
     """Once a program has used the newer of PyTorch's two settings, reading the older one raises."""
     try:
-        return bool(torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32)
+        return bool(
+            torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32
+        )
     except RuntimeError:
         return True
 
@@ -266,7 +279,9 @@ def is_capturing() -> bool:
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
     """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
+    if (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):  # a read would join the CUDA graph, or spoil it
         return False
     plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
     return plain and not tensor.is_meta and not tensor.is_nested and storage_of(tensor)[1] > 0
@@ -278,7 +293,9 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
         return None
     if type(tensor) in _PLAIN_TYPES:
         return tensor if has_plain_data(tensor) else None
-    is_sharded = any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)  # importing it takes seconds
+    is_sharded = any(
+        kind.__name__ == "DTensor" for kind in type(tensor).__mro__
+    )  # importing it takes seconds
     local: torch.Tensor = tensor._local_tensor if is_sharded else tensor  # type: ignore[attr-defined]
     return local if has_plain_data(local) else None
 
@@ -288,7 +305,12 @@ def is_finite_loss(loss: object) -> bool:
 
     This runs in every step. item() would cost three times as much, and show in the user's modes and profiles.
     """
-    if type(loss) is not torch.Tensor or torch._C._len_torch_function_stack() or not loss.is_cpu or loss.ndim:
+    if (
+        type(loss) is not torch.Tensor
+        or torch._C._len_torch_function_stack()
+        or not loss.is_cpu
+        or loss.ndim
+    ):
         return True
     number = _FLOATS.get(loss.dtype)
     address = loss.data_ptr() if number else 0
@@ -302,13 +324,19 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 def outputs_on_context(node: LiveNode) -> list[str]:
     """The attributes of a custom Function's ctx that hold its own outputs."""
     stored = vars(node) if isinstance(node, CustomNode) else {}
-    return [name for name, value in stored.items() if isinstance(value, torch.Tensor) and value.grad_fn is node]
+    return [
+        name
+        for name, value in stored.items()
+        if isinstance(value, torch.Tensor) and value.grad_fn is node
+    ]
 
 
 def forward_code(node: LiveNode) -> CodeType | None:
     function = node._forward_cls
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
-    return getattr(inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None)
+    return getattr(
+        inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None
+    )
 
 
 def function_of(node: LiveNode) -> type[torch.autograd.Function] | None:

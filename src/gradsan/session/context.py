@@ -42,7 +42,9 @@ class Instruments:
 class LiveContext:
     """See gradsan.kinds.Context."""
 
-    def __init__(self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None) -> None:
+    def __init__(
+        self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None
+    ) -> None:
         self._instruments, self._backward, self._frame = instruments, backward, frame
         self._sampler, self.history = instruments.recorder.sampler, instruments.recorder.history
         self.ending: Ending | None = None
@@ -71,12 +73,24 @@ class LiveContext:
     @cached_property
     def snapshot(self) -> Snapshot:
         backward = self.backward
-        return snapshot.take(backward.request.outputs, walked=backward.numbers, freed=backward.freed)
+        return snapshot.take(
+            backward.request.outputs, walked=backward.numbers, freed=backward.freed
+        )
 
     @cached_property
     def _scene(self) -> Scene:
-        inputs = self.snapshot.find(self.backward.request.inputs) if self.backward.request.inputs else None
-        return Scene(self.snapshot.graph, self.backward.call, self.history, inputs, self._complete(self.snapshot))
+        inputs = (
+            self.snapshot.find(self.backward.request.inputs)
+            if self.backward.request.inputs
+            else None
+        )
+        return Scene(
+            self.snapshot.graph,
+            self.backward.call,
+            self.history,
+            inputs,
+            self._complete(self.snapshot),
+        )
 
     def _complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
         """Adds what only the recorder knows to a snapshot, and gives the optimizers of each parameter."""
@@ -84,7 +98,9 @@ class LiveContext:
         steps = {call.index: call.step for call in self.history.calls}
         for node in taken.graph.nodes:
             if node.leaf:
-                node.leaf = self._instruments.auditor.describe(taken.variable(node), owners, wait=wait)
+                node.leaf = self._instruments.auditor.describe(
+                    taken.variable(node), owners, wait=wait
+                )
             elif node.step is None and 0 <= node.born < self.history.begun:  # its span has died
                 node.step = steps.get(node.born)
         workers.attribute(taken.graph, self.history)
@@ -96,7 +112,10 @@ class LiveContext:
             self._is_named = True
             self._complete(self.snapshot, wait=True)
             self.snapshot.name_from(self.heap)
-            scene.search_gave_up, scene.attached = self.heap.gave_up, snapshot.attached_identifiers(self.heap)
+            scene.search_gave_up, scene.attached = (
+                self.heap.gave_up,
+                snapshot.attached_identifiers(self.heap),
+            )
         return scene
 
     def oldest_step(self) -> int | None:
@@ -125,12 +144,16 @@ class LiveContext:
 
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         if wait not in self._leaves:
-            self._leaves[wait] = self._instruments.auditor.states(self._tensors, self._owners, wait=wait)
+            self._leaves[wait] = self._instruments.auditor.states(
+                self._tensors, self._owners, wait=wait
+            )
         return self._leaves[wait]
 
     def gradients(self) -> dict[int, Gradient]:
         owners, nobody = self._owners, frozenset[int]()
-        return {key: Gradient(owners.get(key, nobody), stamp) for key, stamp in self.stamps().items()}
+        return {
+            key: Gradient(owners.get(key, nobody), stamp) for key, stamp in self.stamps().items()
+        }
 
     def stamps(self) -> dict[int, tuple[int, int] | None]:
         if not self._sampler.is_single_threaded:
@@ -141,7 +164,9 @@ class LiveContext:
         return self._owners
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
-        return self._instruments.recorder.gradients.is_nonzero(self._with_readable_grad(leaves), unreadable=False)
+        return self._instruments.recorder.gradients.is_nonzero(
+            self._with_readable_grad(leaves), unreadable=False
+        )
 
     def gradient_norm(self, leaves: Collection[int]) -> float | None:
         return self._instruments.recorder.gradients.norm(self._with_readable_grad(leaves))
@@ -164,14 +189,20 @@ class LiveContext:
 
     def live_steps(self, more_than: int = 0) -> int:
         spans = self._instruments.recorder.nodes.live_spans
-        return len({span.step for one in list(spans) if (span := one())}) if len(spans) > more_than else 0
+        return (
+            len({span.step for one in list(spans) if (span := one())})
+            if len(spans) > more_than
+            else 0
+        )
 
     def keepers(self, *, thorough: bool) -> list[Keeper]:
         heap = self.heap if thorough else self.near_heap
         has_gradients = self._sampler.is_single_threaded and any(
             c.creates and c.accumulates for c in self.history.calls
         )
-        return held_graphs.by_variable(heap, self._instruments.stores, self._complete, gradients=has_gradients)
+        return held_graphs.by_variable(
+            heap, self._instruments.stores, self._complete, gradients=has_gradients
+        )
 
     def unnamed_keepers(self) -> list[Keeper]:
         return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
@@ -180,7 +211,10 @@ class LiveContext:
         return nodes.has_foreign_functions()
 
     def in_eval_mode(self) -> bool:
-        modes = [members.attributes(link.value).get("training") for link in self.near_heap.instances(torch.nn.Module)]
+        modes = [
+            members.attributes(link.value).get("training")
+            for link in self.near_heap.instances(torch.nn.Module)
+        ]
         return modes.count(False) > modes.count(True) * 4
 
     def user_asked_to_retain(self) -> bool:

@@ -33,10 +33,17 @@ Not reported, because the gradient only makes new data, as in adversarial traini
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.constant_gradient import deciding, explaining
+from gradsan.imports import LazyModule
+from gradsan.kinds.constant_gradient import deciding
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
 from gradsan.model.events import Call, Cut
+
+if TYPE_CHECKING:
+    from gradsan.kinds.constant_gradient import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.constant_gradient.explaining")
 
 
 class ConstantGradient(Detector):
@@ -49,4 +56,9 @@ class ConstantGradient(Detector):
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         for use in self.gradients.constant_in(call, seen):
             finding = explaining.finding(use, seen)
-            yield Provisional(finding, likely=not use.starved, unless=use.is_disproved, awaits_turn=bool(use.starved))
+            yield Provisional(
+                finding,
+                likely=not use.starved,
+                unless=use.is_disproved,
+                awaits_turn=bool(use.starved),
+            )

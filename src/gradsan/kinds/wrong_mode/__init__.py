@@ -54,13 +54,19 @@ Not reported, because the model is in eval mode from the start:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.wrong_mode import explaining
 from gradsan.kinds.wrong_mode.deciding import ENOUGH_UPDATES, EvalUpdates, is_unmeant
 from gradsan.model.events import Update
 from gradsan.model.probed import CallInEvalMode, DropoutInEvalMode
 from gradsan.model.site import Stack
+
+if TYPE_CHECKING:
+    from gradsan.kinds.wrong_mode import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.wrong_mode.explaining")
 
 
 class WrongMode(Detector):
@@ -72,7 +78,9 @@ class WrongMode(Detector):
         self.updates = EvalUpdates()
         self.dropping: set[Stack] = set()
 
-    def on_event(self, event: CallInEvalMode | DropoutInEvalMode | Update, seen: Context) -> Iterable[Verdict]:
+    def on_event(
+        self, event: CallInEvalMode | DropoutInEvalMode | Update, seen: Context
+    ) -> Iterable[Verdict]:
         if isinstance(event, DropoutInEvalMode):
             if is_unmeant(event) and event.stack[:1] not in self.dropping:
                 self.dropping.add(event.stack[:1])
@@ -81,6 +89,10 @@ class WrongMode(Detector):
             if self.updates.note_call(event):
                 seen.walk_in(seen.history.step + 1)
         elif self.updates.pending:
-            held = {key for key, gradient in seen.gradients().items() if event.optimizer in gradient.optimizers}
+            held = {
+                key
+                for key, gradient in seen.gradients().items()
+                if event.optimizer in gradient.optimizers
+            }
             for found in self.updates.note_update(event, held):
                 yield explaining.of_training(found)

@@ -19,7 +19,21 @@ MOST_HOLDERS = 6
 _MOST_ATTRIBUTES = 1000
 _MANY_NODES = 500
 _ELEMENTWISE = frozenset(
-    {"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Log", "Exp", "Abs", "Clone", "ToCopy"}
+    {
+        "Add",
+        "Sub",
+        "Rsub",
+        "Mul",
+        "Div",
+        "Neg",
+        "Pow",
+        "Sqrt",
+        "Log",
+        "Exp",
+        "Abs",
+        "Clone",
+        "ToCopy",
+    }
 )
 
 
@@ -68,15 +82,23 @@ def take(
     lacks is described alone, without inputs. Of `freed`, which a call has just freed, few saves need to be looked at.
     """
     roots = [node for node in map(nodes.node_of, outputs) if node is not None]
-    numbers = walked or nodes.walk([*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit)
+    numbers = walked or nodes.walk(
+        [*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit
+    )
     if numbers is None:
         raise OverflowError(f"the graph has more than {limit:,} nodes")
     tops = [root for root in dict.fromkeys(roots) if root not in numbers]
     if tops:
         numbers = numbers | {top: index for index, top in enumerate(tops, len(numbers))}
-    described = _describe(numbers, probe, set(freed) if len(freed) > _MANY_NODES else set(), set(tops))
+    described = _describe(
+        numbers, probe, set(freed) if len(freed) > _MANY_NODES else set(), set(tops)
+    )
     if not nodes.KNOWS_FORMS:
-        scalars = (nodes.node_of(one) for one in outputs if isinstance(one, torch.Tensor) and one.numel() == 1)
+        scalars = (
+            nodes.node_of(one)
+            for one in outputs
+            if isinstance(one, torch.Tensor) and one.numel() == 1
+        )
         _mark_scalars(described, [numbers[node] for node in scalars if node is not None])
     return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
 
@@ -85,7 +107,9 @@ def _describe(
     numbers: dict[LiveNode, int], probe: bool | None, freed: set[LiveNode], tops: set[LiveNode]
 ) -> list[Node]:
     described, number = [], numbers.get
-    saving = {kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)}
+    saving = {
+        kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)
+    }
     freed_saves: dict[object, tuple[Save, ...]] = {}
     # Nodes share their equal names and shapes, which would otherwise be a third of a snapshot's memory.
     names: dict[str, str] = {}
@@ -93,7 +117,9 @@ def _describe(
     for live, index in numbers.items():
         inputs = () if live in tops else tuple([number(other) for other, _ in live.next_functions])
         name, shape = live.name(), nodes.output_shape(live)
-        described.append(node := Node(index, names.setdefault(name, name), nodes.sequence(live), inputs))
+        described.append(
+            node := Node(index, names.setdefault(name, name), nodes.sequence(live), inputs)
+        )
         node.shape = shapes.setdefault(shape, shape)
         if (record := record_of(live)) is not None:
             node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
@@ -126,7 +152,9 @@ def _mark_scalars(described: list[Node], pending: list[int]) -> None:
     for node in map(described.__getitem__, pending):
         if node.shape is None:
             node.shape = ()
-            pending += [index for index in node.inputs if index is not None and node.op in _ELEMENTWISE]
+            pending += [
+                index for index in node.inputs if index is not None and node.op in _ELEMENTWISE
+            ]
 
 
 def _held(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
@@ -144,10 +172,18 @@ def remember_holders(heap: Heap, history: History) -> None:
         nodes.edges(node)
         node.metadata.setdefault(HELD, found)
         attributes = [str(holder) for holder in found if holder.depth]
-        if attributes and len(history.held_graphs) < _MOST_ATTRIBUTES and (record := record_of(node)):
+        if (
+            attributes
+            and len(history.held_graphs) < _MOST_ATTRIBUTES
+            and (record := record_of(node))
+        ):
             history.held_graphs.update(dict.fromkeys(attributes, record.stack))
 
 
 def attached_identifiers(heap: Heap) -> set[str]:
-    attached = (link for link in heap.tensors if link.value.requires_grad and nodes.settled_grad_fn(link.value))
+    attached = (
+        link
+        for link in heap.tensors
+        if link.value.requires_grad and nodes.settled_grad_fn(link.value)
+    )
     return {heap.holder(link).identifier for link in islice(attached, 1000)}

@@ -24,7 +24,9 @@ class Places:
                 self._consider(link)
 
     def of(self, wanted: set[int]) -> dict[int, Place]:
-        return {key: self._places.get(key) or self._place(key) for key in self._best if key in wanted}
+        return {
+            key: self._places.get(key) or self._place(key) for key in self._best if key in wanted
+        }
 
     def _consider(self, link: Link) -> None:
         known = self._best.setdefault(id(link.value), link)
@@ -33,7 +35,11 @@ class Places:
         if known is not link and not _is_in_module(known):
             self._best[id(link.value)] = link
         if (node := nodes.settled_grad_fn(link.value)) is not None:
-            leaves = [other.variable for other in nodes.walk([node], 3) or () if type(other) is nodes.ACCUMULATE_GRAD]
+            leaves = [
+                other.variable
+                for other in nodes.walk([node], 3) or ()
+                if type(other) is nodes.ACCUMULATE_GRAD
+            ]
             if len(leaves) == 1:
                 self._best.setdefault(id(leaves[0]), link)
 

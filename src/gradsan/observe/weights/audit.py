@@ -83,8 +83,14 @@ class Auditor:
         if self._look is None and self._sampler.audits(call):
             self._look = self._ask(reached, with_held=True, wait=False)
             self._audited_step = call.step
-        elif self._look is None and call.step == self._audited_step:  # each call of a step may reach other leaves
-            missed = [leaf for leaf, record in zip(reached, records, strict=True) if record.audited_at < call.step]
+        elif (
+            self._look is None and call.step == self._audited_step
+        ):  # each call of a step may reach other leaves
+            missed = [
+                leaf
+                for leaf, record in zip(reached, records, strict=True)
+                if record.audited_at < call.step
+            ]
             self._look = self._ask(missed, with_held=False, wait=False) if missed else None
         return self._collect()
 
@@ -123,12 +129,16 @@ class Auditor:
         asked = []
         for identity, tensor in tensors.items():
             record = self.records.of(tensor) if tensor.requires_grad else self.records.find(tensor)
-            if record and (one := self._ask_about(tensor, record, is_held=identity in held, wait=wait)):
+            if record and (
+                one := self._ask_about(tensor, record, is_held=identity in held, wait=wait)
+            ):
                 asked.append(one)
         collapsed = self._gradients.scale_has_collapsed(wait=wait)
         return _Look(self._history.step, bool(self._history.update_count), asked, collapsed)
 
-    def _ask_about(self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool) -> _Asked | None:
+    def _ask_about(
+        self, tensor: torch.Tensor, record: LeafRecord, *, is_held: bool, wait: bool
+    ) -> _Asked | None:
         record.is_weight |= is_held
         is_new = record.moved is None and record.audited_at == self._history.step
         if is_new and record.audited.version == nodes.version(tensor):
@@ -158,7 +168,9 @@ class Auditor:
             self._take(asked, look)
         living = self._optimizers.living()
         audit = Audit(look.step, self._last_sound_step, self._last_move_step, frozenset(living))
-        audit.without_rate = frozenset(number for number, optimizer in living.items() if has_zero_rate(optimizer))
+        audit.without_rate = frozenset(
+            number for number, optimizer in living.items() if has_zero_rate(optimizer)
+        )
         audit.scale_has_collapsed = bool(look.scale_has_collapsed.value)
         if all(asked.record.is_finite for asked in look.asked):
             self._last_sound_step = look.step
@@ -174,7 +186,9 @@ class Auditor:
             record.still_since = self._last_move_step = look.step
         if asked.has_gradient is not None:
             # Momentum and decay go on moving a weight whose gradient is all zeros.
-            has_stalled = not asked.has_gradient.value and look.step >= record.last_reached + STALLED_STEPS
+            has_stalled = (
+                not asked.has_gradient.value and look.step >= record.last_reached + STALLED_STEPS
+            )
         else:
             has_stalled = asked.may_stall and look.step >= record.still_since + STALLED_STEPS
         was_training = record.has_moved and (record.changed.value or record.trained_by is None)
@@ -182,8 +196,12 @@ class Auditor:
             record.trained_by = record.first_call
             record.begin_anew(self._history.step)
 
-    def describe(self, tensor: torch.Tensor, owners: dict[int, frozenset[int]], *, wait: bool) -> Leaf:
-        leaf = Leaf(id(tensor), isinstance(tensor, torch.nn.Parameter), owners.get(id(tensor), frozenset()))
+    def describe(
+        self, tensor: torch.Tensor, owners: dict[int, frozenset[int]], *, wait: bool
+    ) -> Leaf:
+        leaf = Leaf(
+            id(tensor), isinstance(tensor, torch.nn.Parameter), owners.get(id(tensor), frozenset())
+        )
         if record := self.records.find(tensor):
             leaf.moved = record.has_moved or bool(record.has_changed(tensor, wait=wait))
             if record.last_walk is not None and record.walked_version != nodes.version(tensor):
@@ -194,24 +212,37 @@ class Auditor:
         self, leaves: dict[int, torch.Tensor], owners: dict[int, frozenset[int]], *, wait: bool
     ) -> dict[int, LeafState]:
         nobody = frozenset[int]()
-        return {key: self._state(key, tensor, owners.get(key, nobody), wait) for key, tensor in leaves.items()}
+        return {
+            key: self._state(key, tensor, owners.get(key, nobody), wait)
+            for key, tensor in leaves.items()
+        }
 
-    def _state(self, identity: int, tensor: torch.Tensor, optimizers: frozenset[int], wait: bool) -> LeafState:
+    def _state(
+        self, identity: int, tensor: torch.Tensor, optimizers: frozenset[int], wait: bool
+    ) -> LeafState:
         requires_grad = tensor.requires_grad
         record = self.records.find(tensor)
         is_stepped = not optimizers.isdisjoint(self._history.stepping)
         # Nearly every weight of a healthy run, so it is spared the questions below.
         is_training = is_stepped and record and record.first_call and record.changed.value
-        is_readable = requires_grad and (is_training or (tensor.is_leaf and nodes.has_plain_data(tensor)))
+        is_readable = requires_grad and (
+            is_training or (tensor.is_leaf and nodes.has_plain_data(tensor))
+        )
         if is_readable and record is None:
             record = self.records.of(tensor)
         size, is_parameter = tensor.numel(), isinstance(tensor, torch.nn.Parameter)
         if record is None:
-            return LeafState(identity, size, is_parameter, optimizers, None, None, None, requires_grad)
+            return LeafState(
+                identity, size, is_parameter, optimizers, None, None, None, requires_grad
+            )
         changed: bool | None = None
         has_gradient: bool | None = None
         if is_readable:
-            changed = True if is_training else self._has_changed(tensor, record, is_stepped=is_stepped, wait=wait)
+            changed = (
+                True
+                if is_training
+                else self._has_changed(tensor, record, is_stepped=is_stepped, wait=wait)
+            )
             has_gradient = True
             if not changed and self._sampler.is_single_threaded:
                 answer = self._gradients.is_nonzero([tensor], unreadable=True, wait=wait)
@@ -233,7 +264,9 @@ class Auditor:
             record.is_finite,
         )
 
-    def _has_changed(self, tensor: torch.Tensor, record: LeafRecord, *, is_stepped: bool, wait: bool) -> bool | None:
+    def _has_changed(
+        self, tensor: torch.Tensor, record: LeafRecord, *, is_stepped: bool, wait: bool
+    ) -> bool | None:
         if is_stepped and record.first_call:
             return record.changed.update(YES)
         if is_stepped and record.trained_by and self._gradients.of(tensor) is not None:

@@ -81,19 +81,32 @@ class Accounts:
 
     def call_begins(self, call: Call, seen: Context) -> None:
         counts = call.accumulates and not call.nested
-        if call.index != self._next_call or (counts and not call.was_walked) or len(self.users) > _MOST_CALLS:
+        if (
+            call.index != self._next_call
+            or (counts and not call.was_walked)
+            or len(self.users) > _MOST_CALLS
+        ):
             self._forget(call.index + 1)
         self._next_call, self._is_traced = call.index + 1, call.traced
         if counts and call.was_walked:
             self._before = seen.stamps()
             self._settle(self._before, seen, trusts_writes=False)
             accounts = set(self.by_leaf.values())
-            for number in {n for account in accounts for n in account.applied} - self._left_over.keys():
+            for number in {
+                n for account in accounts for n in account.applied
+            } - self._left_over.keys():
                 used = {key for key, account in self.by_leaf.items() if number in account.applied}
                 self._left_over[number] = seen.has_gradient(used)
 
     def _forget(self, next_call: int) -> None:
-        for table in (self.by_leaf, self._stamps, self._owners, self.users, self._zeroed, self._left_over):
+        for table in (
+            self.by_leaf,
+            self._stamps,
+            self._owners,
+            self.users,
+            self._zeroed,
+            self._left_over,
+        ):
             table.clear()
         for wipes in self.wipes.values():
             del wipes[:-_MOST_CALLS]
@@ -104,7 +117,9 @@ class Accounts:
         before, self._before = self._before, None
         if before is None:
             return set()
-        filled = {key: stamp for key, stamp in seen.stamps().items() if stamp and stamp != before.get(key)}
+        filled = {
+            key: stamp for key, stamp in seen.stamps().items() if stamp and stamp != before.get(key)
+        }
         earlier = list(map(self.by_leaf.get, filled))
         grown = {account: _with_call(account or Account(), call) for account in set(earlier)}
         self.by_leaf.update(zip(filled, map(grown.__getitem__, earlier), strict=True))
@@ -118,7 +133,9 @@ class Accounts:
     def written(self, event: ZeroGrad | GradWrite) -> None:
         if isinstance(event, ZeroGrad):
             self._zeroed.update(dict.fromkeys(event.leaves, event))
-        elif self._zeroed.pop(event.leaf, None) or ((account := self.by_leaf.get(event.leaf)) and account.is_used_up):
+        elif self._zeroed.pop(event.leaf, None) or (
+            (account := self.by_leaf.get(event.leaf)) and account.is_used_up
+        ):
             self._close(event.leaf)  # the program keeps this gradient itself
 
     def _close(self, leaf: int) -> None:
@@ -152,28 +169,38 @@ class Accounts:
         """An update by hand takes no stamp, but the trace would have shown a write that came after it."""
         return BY_HAND in account.applied and self._is_traced
 
-    def _note_wipe(self, leaf: int, account: Account, optimizers: frozenset[int], seen: Context) -> None:
+    def _note_wipe(
+        self, leaf: int, account: Account, optimizers: frozenset[int], seen: Context
+    ) -> None:
         for number in optimizers:
             known = {wipe.call for wipe in self.wipes[number][-_MOST_CALLS:]}
             for call in account.new_for(number):
                 if call not in known:
                     was_read = seen.history.ledger.last("read", call.leaves or (leaf,)) > call.index
-                    self.wipes[number].append(Wipe(call, self._zeroed.get(leaf), was_read, call in self.users))
+                    self.wipes[number].append(
+                        Wipe(call, self._zeroed.get(leaf), was_read, call in self.users)
+                    )
 
     def updated(self, update: Update, seen: Context) -> Cycle | None:
         number = update.optimizer
         is_whole = self._last_updates.get(number, 0) >= self._row_began
         self._last_updates[number] = update.before
-        if update.before != self._next_call or self._before is not None:  # or it steps from a hook, inside the call
+        if (
+            update.before != self._next_call or self._before is not None
+        ):  # or it steps from a hook, inside the call
             self.wipes[number].clear()
             return None
         owners = seen.owners()
-        own = {key: stamp for key, stamp in seen.stamps().items() if number in owners.get(key, _NOBODY)}
+        own = {
+            key: stamp for key, stamp in seen.stamps().items() if number in owners.get(key, _NOBODY)
+        }
         others = {key: self.by_leaf.pop(key) for key in self.by_leaf.keys() - own.keys()}
         self._settle(own, seen, trusts_writes=True)
         cycle = self._apply(update, set(own))
         self.by_leaf |= others
-        cycle.is_empty = bool(own) and all(stamp is None or key in self._zeroed for key, stamp in own.items())
+        cycle.is_empty = bool(own) and all(
+            stamp is None or key in self._zeroed for key, stamp in own.items()
+        )
         cycle.wipes, cycle.is_whole = self.wipes.pop(number, []), is_whole
         self._left_over.pop(number, None)
         return cycle
@@ -182,8 +209,14 @@ class Accounts:
         """Gives a cycle for the first such leaf of a step."""
         if leaf not in self.by_leaf or self._owners[leaf] or leaf in self._zeroed:
             return None
-        cycle, is_first = self._apply(update, {leaf}), self._last_updates.get(BY_HAND) != update.before
-        if is_first and (cycle.carried or not any(one.applied and key != leaf for key, one in self.by_leaf.items())):
+        cycle, is_first = (
+            self._apply(update, {leaf}),
+            self._last_updates.get(BY_HAND) != update.before,
+        )
+        if is_first and (
+            cycle.carried
+            or not any(one.applied and key != leaf for key, one in self.by_leaf.items())
+        ):
             self._last_updates[BY_HAND] = update.before
             self._left_over.pop(BY_HAND, None)
             return cycle
@@ -201,10 +234,18 @@ class Accounts:
             if new and is_left_over and number in account.applied:
                 carried.update(keys)
             calls.update(new)
-            self.by_leaf |= dict.fromkeys(keys, Account(account.calls, {**account.applied, number: update}))
+            self.by_leaf |= dict.fromkeys(
+                keys, Account(account.calls, {**account.applied, number: update})
+            )
         for call in calls:
             self.users.setdefault(call, []).append(update)
-        return Cycle(update, leaves, sorted(calls, key=lambda call: call.index), carried=carried, left_over=reply)
+        return Cycle(
+            update,
+            leaves,
+            sorted(calls, key=lambda call: call.index),
+            carried=carried,
+            left_over=reply,
+        )
 
 
 def _with_call(account: Account, call: Call) -> Account:
