@@ -132,10 +132,10 @@ class Seen:
     def live_steps(self, more_than=0):
         return self.steps_alive
 
-    def keepers(self, *, thorough):
+    def holding_variables(self, *, thorough):
         return self.holding
 
-    def unnamed_keepers(self):
+    def unnamed_holding_variables(self):
         return []
 
     def findings(self):

@@ -200,7 +200,7 @@ train(60)
 
 
 def test_a_search_that_runs_out_of_time_keeps_its_finding(watched, monkeypatch):
-    monkeypatch.setattr(holders, "FULL", holders.Budget(1, 0.0, 1))
+    monkeypatch.setattr(holders, "FULL", holders.Limits(1, 0.0, 1))
     (finding,) = watched(TRAIN + "model.append(nn.Linear(1, 1))\ntrain()").findings
     assert finding.kind == "untrained-parameter"
     assert finding.names[0].startswith("Sequential")

@@ -112,7 +112,7 @@ def test_a_gradient_penalty_does_not_hide_a_leak_elsewhere(watched):
 
 @pytest.mark.parametrize("stored", ["loss", "layer(x).sum()"])
 def test_a_leak_is_reported_though_the_search_for_its_holder_gives_up(stored, watched, monkeypatch):
-    monkeypatch.setattr(holders, "FULL", holders.Budget(1, 1.0, 1))
+    monkeypatch.setattr(holders, "FULL", holders.Limits(1, 1.0, 1))
     assert watched(loop(f"kept.append({stored})")).kinds == ["graph-leak"]
 
 

@@ -79,7 +79,7 @@ def observe_backward(observer: Observer, undo: ExitStack) -> None:
     replace(undo, torch.autograd.graph, "_engine_run_backward", run_backward)
 
 
-def forgive(undo: ExitStack) -> None:
+def retain_and_copy_saves(undo: ExitStack) -> None:
     """From now on no graph is freed, and no write spoils what a graph has saved."""
     original: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 

@@ -48,7 +48,7 @@ _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType)
 _DEVICE_HANDLER = torch.utils._device.DeviceContext.__torch_function__.__code__
 """Under `with torch.device(...)`, it gets each call first and passes it on."""
 _NO_OPTIONS: dict[str, Any] = {}
-Onlooker = Callable[[str, tuple[Any, ...], dict[str, Any], FrameType], object]
+OpHook = Callable[[str, tuple[Any, ...], dict[str, Any], FrameType], object]
 
 
 class Observer(Protocol):
@@ -99,9 +99,9 @@ class FunctionWatch(TorchFunctionMode):
             threading.get_ident(),
         )
         self.is_on = False
-        self.onlooker: Onlooker | None = None
+        self.op_hook: OpHook | None = None
         """It is also told of each call, beforehand. It may not raise."""
-        self.is_for_onlooker = False
+        self.is_for_hook_only = False
         """Whether the observer is told nothing."""
         self.met_compiled_code = False
         self.undo = ExitStack()
@@ -121,9 +121,9 @@ class FunctionWatch(TorchFunctionMode):
                 return function(*arguments, **options)
             frame = sys._getframe(1)
             caller: Any = frame.f_back if frame.f_code is _DEVICE_HANDLER else frame
-            if self.onlooker:
-                self.onlooker(name, arguments, options, caller)
-            if not self.is_on or self.is_for_onlooker:
+            if self.op_hook:
+                self.op_hook(name, arguments, options, caller)
+            if not self.is_on or self.is_for_hook_only:
                 token = None
             elif (
                 self.skips_before

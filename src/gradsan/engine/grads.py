@@ -47,7 +47,7 @@ def grads(model: torch.nn.Module, optimizer: Optimizer | None = None) -> Gradien
         return Gradients(
             [], conclusions=["Gradients cannot be read while a CUDA graph is being captured."]
         )
-    if session and not session.recorder.sampler.is_single_threaded:
+    if session and not session.recorder.sampler.threads.is_single:
         return Gradients(
             [], conclusions=["Gradients cannot be read safely while several threads train."]
         )

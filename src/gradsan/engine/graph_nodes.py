@@ -17,7 +17,7 @@ from gradsan.report.pictures.sketch import variable_of
 MOST_LINES = 40
 
 
-def callers_heap(budget: holders.Budget = holders.QUESTION) -> holders.Heap:
+def callers_heap(budget: holders.Limits = holders.QUESTION) -> holders.Heap:
     return holders.search(stacks.users_frames(sys._getframe()), budget)  # noqa: SLF001
 
 

@@ -33,7 +33,7 @@ class _Extension:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.session = Session(_Notebook(), modules=True)
-        self.session.recorder.cell = 0
+        self.session.recorder.log.cell = 0
         self.cell_numbers: dict[str, int] = {}
         self.undo = ExitStack()
         if not hasattr(shell.compile, "format_code_name"):
@@ -58,8 +58,8 @@ class _Extension:
     def before_cell(self, info: object) -> None:
         recorder = self.session.recorder
         recorder.settle()
-        recorder.cell = (recorder.cell or 0) + 1
-        recorder.steps.start_next()
+        recorder.log.cell = (recorder.log.cell or 0) + 1
+        recorder.log.steps.start_next()
         recorder.tracer.begin_anew()
 
     def after_cell(self, result: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from gradsan.model.events import Call
 from gradsan.model.finding import Finding
-from gradsan.model.held import Keeper
+from gradsan.model.held import HoldingVariable
 from gradsan.model.history import History
 from gradsan.model.leaves import Gradient, LeafState, Place, Reply, StaleNodes
 from gradsan.model.ranks import RankLog
@@ -80,10 +80,10 @@ class Context(Protocol):
     def live_steps(self, more_than: int = 0) -> int:
         """How many steps have nodes that are still alive. It may give 0, at no cost, for `more_than` or fewer."""
 
-    def keepers(self, *, thorough: bool) -> list[Keeper]:
+    def holding_variables(self, *, thorough: bool) -> list[HoldingVariable]:
         """The variables that hold graphs."""
 
-    def unnamed_keepers(self) -> list[Keeper]:
+    def unnamed_holding_variables(self) -> list[HoldingVariable]:
         """The living tensors with graphs, whoever holds them, by the line that made them."""
 
     def has_custom_functions(self) -> bool:

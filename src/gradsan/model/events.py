@@ -291,7 +291,7 @@ class CustomFunction(NamedTuple):
     """Where its backward returns."""
 
 
-class Birth(NamedTuple):
+class NonFiniteOp(NamedTuple):
     """An op of the forward pass gave a NaN or an infinity."""
 
     stack: Stack
@@ -315,7 +315,7 @@ class NonFinite:
     operands: list[str]
     """The saved values at the first bad element."""
     in_forward: bool = False
-    birth: Birth | None = None
+    forward_op: NonFiniteOp | None = None
     is_inherited: bool = False
     """The node was given the value, or it is compiled or custom code, in which the op cannot be seen."""
     is_masked: bool = False

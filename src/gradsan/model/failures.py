@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gradsan.model.events import Birth, Call, CustomFunction, Cut, Mismatch, Replica
+from gradsan.model.events import Call, CustomFunction, Cut, Mismatch, NonFiniteOp, Replica
 from gradsan.model.graph import Node, Save
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
@@ -105,14 +105,14 @@ class ReadyTwice(Failure):
 
 
 @dataclass
-class Escaped:
+class Uncaught:
     """An exception from outside any backward call has ended the program, the watched block, the test or the cell."""
 
     stack: Stack
 
 
 @dataclass
-class Unreduced(Escaped):
+class Unreduced(Uncaught):
     """DistributedDataParallel still waits for the gradients of the step before."""
 
     replica: Replica
@@ -120,10 +120,10 @@ class Unreduced(Escaped):
 
 
 @dataclass
-class NonFiniteInput(Escaped):
+class NonFiniteInput(Uncaught):
     """Something has refused a NaN or an infinity."""
 
-    birth: Birth
+    forward_op: NonFiniteOp
 
 
 Refusal = Literal[
@@ -158,7 +158,7 @@ class Suspect:
 
 
 @dataclass
-class Refused(Escaped):
+class Refused(Uncaught):
     """Autograd does not allow an operation."""
 
     refusal: Refusal

@@ -69,7 +69,7 @@ class Fate:
     """Gives something true for as long as they are."""
 
 
-class Keeper(Protocol):
+class HoldingVariable(Protocol):
     """A variable that holds tensors with graphs. It is valid only during the hook that got it."""
 
     name: str

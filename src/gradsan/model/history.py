@@ -33,7 +33,7 @@ class History:
     parameters: dict[int, ParameterMade] = field(default_factory=dict)
     update_count: int = 0
     ledger: Ledger = field(default_factory=Ledger)
-    descents: dict[int, Stack] = field(default_factory=dict)
+    out_of_place_updates: dict[int, Stack] = field(default_factory=dict)
     """Where a new tensor was computed from a leaf and a gradient, as by `w - lr * w.grad`."""
     replicas: list[Replica] = field(default_factory=list)
     explained: set[int] = field(default_factory=set)

@@ -1,7 +1,6 @@
-"""Records backward calls and optimizer steps.
+"""Receives PyTorch's callbacks, and records backward calls, optimizer steps and new parameters.
 
-A step's kernels push gradsan out of the processor's caches, which makes each function that it calls about ten
-times as dear. So the calls of a loop that is known to repeat are only logged, and the log is worked off in one go.
+No callback may raise into the user's program, so each catches its own faults and gives up.
 """
 
 import os
@@ -9,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -17,22 +16,23 @@ from torch.optim import Optimizer
 
 from gradsan._torch import calls, compiler, module_calls, nodes, optimizers, origins, replicas
 from gradsan._torch.nodes import LiveNode, is_finite_loss, next_sequence
-from gradsan.model.events import Call, LongForward, Replica, Update
+from gradsan.model.events import Call, LongForward, Replica
 from gradsan.model.history import History
-from gradsan.model.site import Stack
 from gradsan.observe import stacks
+from gradsan.observe.call_log import CallLog
 from gradsan.observe.graph import workers
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.nodes import NodeRecorder
-from gradsan.observe.graph.records import Span
 from gradsan.observe.losses import LossWatch
 from gradsan.observe.sampler import BATCH, Sampler
-from gradsan.observe.steps import StepCounter
 from gradsan.observe.trace.tracer import Tracer
 from gradsan.observe.weights.ledger import GradientWatch
 from gradsan.observe.weights.optimizers import Optimizers
 
-_MOST_LINES, _MOST_REPLICAS = 64, 16
+_MOST_STACKS = 64
+_MOST_REPLICAS = 16
+_MOST_LOG_ENTRIES = 4 * BATCH
+"""Optimizers may go on stepping with no backward call, which would never end the batch."""
 
 _lock = threading.RLock()
 """Held while the history is read or changed, since several threads may train."""
@@ -50,58 +50,70 @@ class Listener(Protocol):
 
 class Recorder:
     def __init__(self, history: History, sampler: Sampler, listener: Listener) -> None:
-        self.history, self.sampler, self.listener = history, sampler, listener
-        self.nodes = NodeRecorder(history, sampler, self._tick, self.give_up)
+        self.history = history
+        self.sampler = sampler
+        self.listener = listener
+        self.nodes = NodeRecorder(history, sampler, self._forward_grows, self.give_up)
         self.gradients = GradientWatch(history, sampler)
         self.tracer = Tracer(
             history, sampler, self.gradients, listener.event, lambda: listener.fault("tracing")
         )
-        self.optimizers, self.steps = Optimizers(history), StepCounter()
+        self.optimizers = Optimizers(history)
+        self.log = CallLog(history, sampler.schedule, self.optimizers, listener.event)
         self.active = False
         self.wants_step_begins = True
-        self._losses = LossWatch(sampler)
-        self.cell: int | None = None
+        """False while backward calls are only logged, so that a step costs one callback."""
         self.releasing: set[LiveNode] = set()
         """The nodes that the coming call frees, though it retains its graph."""
         self.on_replica: list[Callable[[], None]] = []
         self.undo = ExitStack()
         self.lock = _lock
+        self._losses = LossWatch(sampler.schedule)
         self._origins = origins.Origins()
         self._running: list[Backward] = []
-        self._lines: dict[tuple[int, ...], Call] = {}
-        """For each way to a backward call, one that came by it."""
-        self._log: list[tuple[Any, ...]] = []
+        self._earlier_calls: dict[tuple[int, ...], Call] = {}
+        """One for each stack that leads to a backward call. A logged call is taken to be alike."""
 
     def start(self, *, parameters: bool, wrappers: bool) -> list[str]:
         """Gives what it cannot do with this PyTorch."""
-        self.active, self._origins, undo = True, origins.choose(), self.undo
-        callbacks = (Recorder.backward_begins, Recorder.backward_ends, self.nodes.note)
-        parts: dict[str, Callable[[], object]] = {
-            "stay hidden from torch.compile": lambda: compiler.hide(*callbacks, required=True),
-            "tell where nodes are made": lambda: self._origins.install(
-                self.nodes.note, self.nodes.may_be_deep, undo
-            ),
-            "record less in loops": lambda: self.nodes.repeats.use(self._origins, undo),
-            "see backward calls, so it will find nothing": lambda: calls.observe_backward(
-                self, undo
-            ),
-            "see optimizers": lambda: optimizers.observe(self, undo),
-            "see a GradScaler": lambda: self.gradients.install(undo),
-            "see new parameters": lambda: (
-                calls.observe_parameters(self._parameter_made, undo) if parameters else None
-            ),
-            "see DDP": lambda: replicas.observe(self._wrapped, undo) if wrappers else None,
-            "trace": self.tracer.install,
-        }
-        undo.callback(self.tracer.stop)
-        lacking = ["tell where nodes are made"] * (type(self._origins) is origins.Origins)
-        for ability, install in parts.items():
+        self.active = True
+        self._origins = origins.choose()
+        self.undo.callback(self.tracer.stop)
+        lacking = []
+        if type(self._origins) is origins.Origins:
+            lacking.append("tell where nodes are made")
+        for ability, install in self._installers(parameters=parameters, wrappers=wrappers):
             try:
                 install()
             except Exception as error:
                 lacking.append(f"{ability} ({error})")
-                self.tracer.is_wanted &= ability != "trace"
+                if ability == "trace":
+                    self.tracer.is_wanted = False
         return lacking
+
+    def _installers(
+        self, *, parameters: bool, wrappers: bool
+    ) -> Iterator[tuple[str, Callable[[], object]]]:
+        undo = self.undo
+        note = self.nodes.note
+        callbacks = (Recorder.backward_begins, Recorder.backward_ends, note)
+        yield "stay hidden from torch.compile", lambda: compiler.hide(*callbacks, required=True)
+        yield (
+            "tell where nodes are made",
+            lambda: self._origins.install(note, self.nodes.may_be_deep, undo),
+        )
+        yield "record less in loops", lambda: self.nodes.repeats.use(self._origins, undo)
+        yield (
+            "see backward calls, so it will find nothing",
+            lambda: calls.observe_backward(self, undo),
+        )
+        yield "see optimizers", lambda: optimizers.observe(self, undo)
+        yield "see a GradScaler", lambda: self.gradients.install(undo)
+        if parameters:
+            yield "see new parameters", lambda: calls.observe_parameters(self._parameter_made, undo)
+        if wrappers:
+            yield "see DDP", lambda: replicas.observe(self._wrapped_in_ddp, undo)
+        yield "trace", self.tracer.install
 
     def stop(self) -> None:
         self.active = False
@@ -111,7 +123,8 @@ class Recorder:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For passes that gradsan runs itself."""
-        was_active, self.active = self.active, False
+        was_active = self.active
+        self.active = False
         try:
             with self.tracer.paused():
                 yield
@@ -119,27 +132,23 @@ class Recorder:
             self.active = was_active
 
     def give_up(self) -> None:
-        """Called while an exception of gradsan's own is being handled, on any thread and perhaps inside an op."""
-        if self.active:
-            self.active = self.tracer.is_wanted = False
-            self.listener.fault("watching")
-            self.nodes.stop()
-            self.undo.close()
+        """Called while an exception of gradsan's own is being handled, perhaps inside an op."""
+        if not self.active:
+            return
+        self.active = False
+        self.tracer.is_wanted = False
+        self.listener.fault("watching")
+        self.nodes.stop()
+        self.undo.close()
 
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
+        """Gives what `backward_ends` needs: a Backward, or the arguments of a logged call."""
         if not self.active:
             return None
-        sampler, frame = self.sampler, sys._getframe(2)  # noqa: SLF001
+        frame = sys._getframe(2)  # noqa: SLF001
         try:
             key = stacks.key_of(frame)
-            alike = self._lines.get(key) if sampler.batch else None
-            if alike and arguments[0] and not arguments[2] and is_finite_loss(arguments[0][0]):
-                self.wants_step_begins = False
-                sampler.batch -= 1
-                self._log.append((alike, self.nodes.span, next_sequence()))
-                self.history.begun += 1
-                self.nodes.end_span(None, self.history.begun)
-                self._origins.backward_begins(threaded=False)
+            if self.sampler.calls_to_log and self._logs(key, arguments):
                 return arguments, options
             with self.lock:
                 self.catch_up()
@@ -148,25 +157,47 @@ class Recorder:
                     return None
                 self.nodes.repeats.open.update(key)
                 backward = self._begin(calls.request(*arguments, **options), frame)
-            if sampler.batch and len(self._lines) < _MOST_LINES:
-                self._lines[key] = backward.call
+            if self.sampler.calls_to_log and len(self._earlier_calls) < _MOST_STACKS:
+                self._earlier_calls[key] = backward.call
             return backward
         except Exception:
             self.give_up()
             return None
 
+    def _logs(self, key: tuple[int, ...], arguments: tuple[Any, ...]) -> bool:
+        """Adds the call to the log, unless something about it needs a look now."""
+        earlier = self._earlier_calls.get(key)
+        if earlier is None:
+            return False
+        outputs, _, retains = arguments[:3]
+        if retains or not outputs or not is_finite_loss(outputs[0]):
+            return False
+        self.wants_step_begins = False
+        self.sampler.calls_to_log -= 1
+        self.log.entries.append((self.log.add_call, earlier, self.nodes.span, next_sequence()))
+        self.history.begun += 1
+        self.nodes.end_span(None, self.history.begun)
+        self._origins.backward_begins(threaded=False)
+        return True
+
     def describe(self, request: calls.Request, frame: FrameType) -> Backward:
         """The call that would come next."""
-        (stack, library), history = stacks.caller(frame), self.history
+        stack, library = stacks.caller(frame)
         nested = bool(self._running) and nodes.running_node() is not None
         if nested:
             outer = self._running[-1]
-            frame, stack, step = outer.frame, outer.call.stack, outer.call.step
+            frame = outer.frame
+            stack = outer.call.stack
+            step = outer.call.step
         else:
-            self.sampler.threads.add(threading.get_ident())
-            step = self._step_of(stack, request.accumulates)
+            self.sampler.threads.add_current()
+            step = self.log.step_of(stack, request.accumulates)
+        if self.sampler.threads.device_made_nodes:
+            top_sequence = workers.top_sequence(request.outputs)
+        else:
+            top_sequence = nodes.top_sequence(request.outputs)
         call = Call(
-            history.begun,
+            self.history.begun,
             step,
             stack,
             request.accumulates,
@@ -174,57 +205,61 @@ class Recorder:
             request.creates,
             library,
             nested,
+            thread=threading.get_ident(),
+            cell=self.log.cell,
+            top_sequence=top_sequence,
         )
-        call.thread, call.cell = threading.get_ident(), self.cell
-        call.top_sequence = (
-            workers.top_sequence if self.sampler.has_workers else nodes.top_sequence
-        )(request.outputs)
         return Backward(call, request, frame)
 
-    def _step_of(self, stack: Stack, accumulates: bool) -> int:
-        step = self.steps.step_of(stack, accumulates, list(self.optimizers.numbers.values()))
-        if step > self.history.step:
-            self.history.step = step
-        return step
-
     def _begin(self, request: calls.Request, frame: FrameType) -> Backward:
-        backward, history, sampler = self.describe(request, frame), self.history, self.sampler
+        backward = self.describe(request, frame)
         call = backward.call
-        history.begun += 1
+        self.history.begun += 1
         self.tracer.backward_begins(call)
         self.gradients.call_begins(call)
         if not call.nested:
             self._losses.check(backward)
-        is_doubtful = (
-            not call.nested and bool(history.calls) and sampler.doubts(call, history.calls[-1])
-        )
-        if (
-            (bool(self._running[-1].numbers) if call.nested else sampler.walks(call))
-            or self.releasing
-            or is_doubtful
-        ):
-            with nodes.unobserved():
-                backward.walk(history)
-                sampler.budget.spend(len(backward.numbers))
-                self.nodes.repeats.name_nodes(backward.numbers)
-                if call.traced:
-                    self.tracer.note_rewrapped(call, backward.leaves)
-                if is_doubtful and backward.numbers:
-                    backward.note_freed(history)
+        self._walk_if_due(backward)
         self.listener.backward_begins(backward)
-        self.nodes.end_span(call.step, history.begun)
-        history.calls.append(call)
+
+        self.nodes.end_span(call.step, self.history.begun)
+        self.history.calls.append(call)
         self._running.append(backward)
-        if request.creates:
-            sampler.has_workers |= workers.follow_worker(backward)
-        sampler.plan_ahead(call, len(self.nodes.live_spans))
+        threads = self.sampler.threads
+        if request.creates and workers.follow_worker(backward):
+            threads.device_made_nodes = True
+        self.sampler.plan_after(call, len(self.nodes.live_spans))
         if self._losses.awaits_recovery:
-            sampler.batch = 0
-        # In a graph that is kept, the ties that anomaly mode makes between nodes would be a leak.
-        backward.threaded = not call.retains and sampler.has_other_thread
+            self.sampler.calls_to_log = 0
+
+        # Anomaly mode has to stay on for another thread's forward pass. But it then ties each node
+        # that this pass makes to its parent, which would leak a graph that is retained.
+        backward.threaded = not call.retains and threads.are_several_alive
         self._origins.backward_begins(threaded=backward.threaded)
         call.sequences = range(next_sequence(), sys.maxsize)
         return backward
+
+    def _walk_if_due(self, backward: Backward) -> None:
+        call = backward.call
+        history = self.history
+        schedule = self.sampler.schedule
+        may_be_freed = False
+        if call.nested:
+            is_due = bool(self._running[-1].numbers)  # a nested pass is walked with its outer one
+        else:
+            if history.calls:
+                may_be_freed = schedule.walks_to_see_what_is_freed(call, history.calls[-1])
+            is_due = schedule.walks(call)
+        if not (is_due or may_be_freed or self.releasing):
+            return
+        with nodes.unobserved():
+            backward.walk(history)
+            schedule.budget.spend(len(backward.numbers))
+            self.nodes.repeats.name_nodes(backward.numbers)
+            if call.traced:
+                self.tracer.note_rewrapped(call, backward.leaves)
+            if may_be_freed and backward.numbers:
+                backward.note_freed(history)
 
     def backward_ends(self, token: Any, result: Any, error: BaseException | None) -> None:
         if token is None:
@@ -233,22 +268,31 @@ class Recorder:
             if type(token) is tuple:
                 self._origins.backward_ends(threaded=False)
                 if error is not None and self.active:
-                    self.catch_up()
-                    request = calls.request(*token[0], **token[1])
-                    self._end(Backward(self.history.calls[-1], request, sys._getframe(2)), error)  # noqa: SLF001
+                    self._logged_call_failed(token, error, sys._getframe(2))  # noqa: SLF001
             else:
-                for step in token.cleanup:
-                    step()
-                with self.lock:
-                    self._end(token, error)
-                    self._running.remove(token)
-                    self._origins.backward_ends(threaded=token.threaded)
-                if not token.call.nested:
-                    self.tracer.backward_ends(token.call, result)
+                self._recorded_call_ends(token, result, error)
             if error is None:
                 self.sampler.forward_begins(self.history.begun)
         except Exception:
             self.give_up()
+
+    def _logged_call_failed(self, token: Any, error: BaseException, frame: FrameType) -> None:
+        self.catch_up()
+        arguments, options = token
+        request = calls.request(*arguments, **options)
+        self._end(Backward(self.history.calls[-1], request, frame), error)
+
+    def _recorded_call_ends(
+        self, backward: Backward, result: Any, error: BaseException | None
+    ) -> None:
+        for clean_up in backward.cleanup:
+            clean_up()
+        with self.lock:
+            self._end(backward, error)
+            self._running.remove(backward)
+            self._origins.backward_ends(threaded=backward.threaded)
+        if not backward.call.nested:
+            self.tracer.backward_ends(backward.call, result)
 
     def _end(self, backward: Backward, error: BaseException | None) -> None:
         call = backward.call
@@ -256,48 +300,46 @@ class Recorder:
         if self.active:
             self.listener.backward_ends(backward, error)
         if error is not None:
-            call.leaves = None  # it freed an unknown part of its graph
+            call.leaves = None  # it ran an unknown part of its graph, so it counts as not walked
         elif backward.numbers:
             with nodes.unobserved():
                 backward.mark(self.history, self.releasing)
 
     def _parameter_made(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
         try:
-            if self.active and not compiler.is_tracing():
-                with self.lock, nodes.hidden_from_modes():
-                    self.listener.event(self.optimizers.note_parameter(parameter, frame))
-                    self.tracer.note_parameter(parameter, data, frame)
-                self.sampler.note_change(self.history.step)
+            if not self.active or compiler.is_tracing():
+                return
+            with self.lock, nodes.hidden_from_modes():
+                self.listener.event(self.optimizers.note_parameter(parameter, frame))
+                self.tracer.note_parameter(parameter, data, frame)
+            self.sampler.note_change(self.history.step)
         except Exception:
             self.give_up()
 
-    def _wrapped(self, wrapper: torch.nn.Module, frame: FrameType) -> None:
+    def _wrapped_in_ddp(self, wrapper: torch.nn.Module, frame: FrameType) -> None:
         try:
-            if self.active:
-                with nodes.hidden_from_modes():
-                    replica = Replica(
-                        id(wrapper), stacks.caller(frame)[0], *replicas.describe(wrapper)
-                    )
-                    replica.sizes = replicas.sizes_of(wrapper)
-                    replica.group = replicas.group_of(wrapper)
-                    replica.methods = module_calls.methods_of(wrapper.get_submodule("module"))
-                with self.lock:
-                    self.gradients.note_replica(replica, self.undo)
-                    self.history.replicas[:] = [*self.history.replicas[-_MOST_REPLICAS:], replica]
-                for listener in self.on_replica:
-                    listener()
+            if not self.active:
+                return
+            replica = _replica_of(wrapper, frame)
+            with self.lock:
+                self.gradients.note_replica(replica, self.undo)
+                del self.history.replicas[:-_MOST_REPLICAS]
+                self.history.replicas.append(replica)
+            for listener in self.on_replica:
+                listener()
         except Exception:
             self.give_up()
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         try:
-            if self.active:
-                self.catch_up()
-                with self.lock, nodes.unobserved():
-                    self.optimizers.note_group(optimizer, sys._getframe(1))  # noqa: SLF001
-                self.sampler.note_change(self.history.step)
-                if not self.history.begun:
-                    self.tracer.begin_anew()
+            if not self.active:
+                return
+            self.catch_up()
+            with self.lock, nodes.unobserved():
+                self.optimizers.note_group(optimizer, sys._getframe(1))  # noqa: SLF001
+            self.sampler.note_change(self.history.step)
+            if not self.history.begun:
+                self.tracer.begin_anew()
         except Exception:
             self.give_up()
 
@@ -317,18 +359,23 @@ class Recorder:
                 self.tracer.step_ends()
             if not self.active:
                 return
-            frame: Any = sys._getframe(2)  # noqa: SLF001
-            frame = frame.f_back or frame  # the one that called step()
+            hook_caller = sys._getframe(2)  # noqa: SLF001  # PyTorch's wrapper around step()
+            frame = hook_caller.f_back or hook_caller
             if not stacks.users_files.get(frame.f_code.co_filename):
-                while not stacks.is_users_frame(frame) and frame.f_back is not None:
-                    frame = frame.f_back
-            number = self.optimizers.number(
-                optimizer
-            )  # it may have been built before the watching began
-            self._log.append(
-                (number, frame.f_code, frame.f_lasti, next_sequence(), self.history.begun)
+                frame = _users_or_outermost(frame)
+            number = self.optimizers.number(optimizer)
+            log = self.log
+            log.entries.append(
+                (
+                    log.add_update,
+                    number,
+                    frame.f_code,
+                    frame.f_lasti,
+                    next_sequence(),
+                    self.history.begun,
+                )
             )
-            if not self.sampler.batch or len(self._log) > 4 * BATCH:
+            if not self.sampler.calls_to_log or len(log.entries) > _MOST_LOG_ENTRIES:
                 self.catch_up()
             if self.wants_step_begins:
                 with self.lock:
@@ -337,7 +384,7 @@ class Recorder:
             self.give_up()
 
     def settle(self) -> None:
-        """For callers from outside the hooks."""
+        """`catch_up`, for callers from outside the callbacks. It does not raise."""
         try:
             if self.active:
                 self.catch_up()
@@ -348,51 +395,31 @@ class Recorder:
         """Whatever reads the history calls this first."""
         with self.lock:
             self.nodes.repeats.settle()
-            log, self._log, self.sampler.batch = self._log, [], 0
-            for entry in log:
-                (self._note_call if len(entry) == 3 else self._note_update)(*entry)
+            self.sampler.calls_to_log = 0
+            self.log.work_off()
 
-    def _note_call(self, alike: Call, span: Span, sequence: int) -> None:
-        span.step = step = self._step_of(alike.stack, alike.accumulates)
-        call = Call(
-            span.index,
-            step,
-            alike.stack,
-            alike.accumulates,
-            library=alike.library,
-            thread=alike.thread,
-        )
-        call.cell, call.top_sequence, call.sequences = (
-            self.cell,
-            sequence,
-            range(sequence, sequence),
-        )
-        self.history.calls.append(call)
-        self.sampler.count(call)
+    def _forward_grows(self, frame: FrameType) -> None:
+        # This runs inside an op, where PyTorch may hold locks of its own, so waiting could deadlock.
+        if not self.active or not self.lock.acquire(blocking=False):
+            return
+        try:
+            self.catch_up()
+            self.listener.event(LongForward(self.nodes.made_in_span), frame)
+        finally:
+            self.lock.release()
 
-    def _note_update(
-        self, optimizer: int, code: CodeType, instruction: int, sequence: int, before: int
-    ) -> None:
-        history = self.history
-        update = Update(
-            optimizer,
-            before,
-            self.steps.note_update(optimizer),
-            stacks.site_at(code, instruction),
-            sequence,
-        )
-        history.updates.append(update)
-        history.update_count += 1
-        history.stepping.add(optimizer)
-        if before == history.begun and (not history.calls or history.calls[-1].was_walked):
-            self.listener.event(update)
 
-    def _tick(self, frame: FrameType) -> None:
-        if self.active and self.lock.acquire(
-            blocking=False
-        ):  # inside an op, where PyTorch may hold locks of its own
-            try:
-                self.catch_up()
-                self.listener.event(LongForward(self.nodes.made_in_span), frame)
-            finally:
-                self.lock.release()
+def _replica_of(wrapper: torch.nn.Module, frame: FrameType) -> Replica:
+    with nodes.hidden_from_modes():
+        stack, _ = stacks.caller(frame)
+        replica = Replica(id(wrapper), stack, *replicas.describe(wrapper))
+        replica.sizes = replicas.sizes_of(wrapper)
+        replica.group = replicas.group_of(wrapper)
+        replica.methods = module_calls.methods_of(wrapper.get_submodule("module"))
+    return replica
+
+
+def _users_or_outermost(frame: FrameType) -> FrameType:
+    while not stacks.is_users_frame(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -1,5 +1,10 @@
-"""From frames to the user's stack."""
+"""From Python's frames to the user's stack.
 
+A place is one instruction of one code object, as a number. It is cheap to make and to hash, so it
+is the key of every cache here. Each entry keeps its code alive, or another could get the same id.
+"""
+
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from gradsan._torch.functions import RELAY
@@ -8,10 +13,21 @@ from gradsan.source import files, positions
 from gradsan.source.ownership import is_plumbing, is_users
 
 DEEPEST = 24
-_MOST_SITES, _MOST_CALLERS = 100_000, 5000
+_MOST_SITES = 100_000
+_MOST_CALLERS = 5000
+_MOST_CODES_PER_FILE = 64
+_ENTRY_POINTS = (
+    "torch.autograd",
+    "torch.autograd.grad_mode",
+    "torch._tensor",
+    "torch.overrides",
+    "torch.utils._contextlib",
+    "torch.utils._device",
+)
+"""The modules that a call passes through when the user's own code makes it."""
 
 users_files: dict[str, bool] = {}
-"""Read on every node, where calling a function would cost too much."""
+"""Read for every node, where calling a function would cost too much."""
 _sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}
 _callers: dict[tuple[int, ...], tuple[tuple[Stack, str | None], list[CodeType]]] = {}
 
@@ -19,33 +35,48 @@ _callers: dict[tuple[int, ...], tuple[tuple[Stack, str | None], list[CodeType]]]
 def is_users_frame(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file not in users_files:
-        # `python -c` shares its name with generated code, which is nobody's.
-        users_files[file] = is_users(file) or (file == "<string>" and frame.f_back is None)
+        # Generated code is named "<string>" too, but it is never the outermost frame.
+        is_dash_c = file == "<string>" and frame.f_back is None
+        users_files[file] = is_users(file) or is_dash_c
     return users_files[file] and frame.f_code.co_name != RELAY
 
 
 def nearest_users(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and (
-        users_files.get(frame.f_code.co_filename) is False or not is_users_frame(frame)
-    ):
+    while frame is not None:
+        is_known_library = users_files.get(frame.f_code.co_filename) is False
+        if not is_known_library and is_users_frame(frame):
+            break
         frame = frame.f_back
     return frame
 
 
 def site_at(code: CodeType, instruction: int) -> Site:
-    key = (
-        id(code),
-        instruction,
-    )  # hashing a code object reads all of it; the entry keeps the id taken
-    if (known := _sites.get(key)) is None:
-        if len(_sites) > _MOST_SITES:
-            _sites.clear()
-        seen = files.running.setdefault(code.co_filename, [])
-        if len(seen) < 64 and not any(code is other for other in seen) and not _is_resumed(code):
-            seen.append(code)
-        site = positions.site_of(code, max(instruction, 0))
-        known = _sites[key] = (site, code)
-    return known[0]
+    key = (id(code), instruction)  # hashing a code object would read all of it
+    known = _sites.get(key)
+    if known is not None:
+        return known[0]
+    if len(_sites) > _MOST_SITES:
+        _sites.clear()
+    _note_running(code)
+    site = positions.site_of(code, max(instruction, 0))
+    _sites[key] = (site, code)
+    return site
+
+
+def _note_running(code: CodeType) -> None:
+    """The code is later compared with its file, to tell whether that was edited during the run."""
+    running = files.running.setdefault(code.co_filename, [])
+    if len(running) >= _MOST_CODES_PER_FILE or id(code) in map(id, running):
+        return
+    if not _was_rewritten_by_dynamo(code):
+        running.append(code)
+
+
+def _was_rewritten_by_dynamo(code: CodeType) -> bool:
+    if code.co_name.startswith("torch_dynamo_resume"):
+        return True
+    # Dynamo adds globals with names such as __compiled_fn_1.
+    return any(name.startswith("__") and name[-1].isalnum() for name in code.co_names)
 
 
 def forget() -> None:
@@ -55,29 +86,25 @@ def forget() -> None:
     files.forget()
 
 
-def _is_resumed(code: CodeType) -> bool:
-    """Whether torch.compile rewrote it."""
-    return code.co_name.startswith("torch_dynamo_resume") or any(
-        name.startswith("__") and name[-1].isalnum() for name in code.co_names
-    )
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def users_frames(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first. A program that is installed as a whole has none, and its nearest frames stand in."""
-    frames, first = [], frame
-    while frame is not None:
-        if is_users_frame(frame):
-            frames.append(frame)
-        frame = frame.f_back
-    if not frames:
-        while first is not None:
-            if (
-                not is_plumbing(first.f_globals.get("__name__") or "torch")
-                and first.f_code.co_name != RELAY
-            ):
-                frames.append(first)
-            first = first.f_back
+    """Innermost first."""
+    frames = list(filter(is_users_frame, _outwards(frame)))
+    if not frames:  # the whole program is an installed package
+        frames = list(filter(_is_program_frame, _outwards(frame)))
     return frames[:DEEPEST]
+
+
+def _is_program_frame(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    if not module or is_plumbing(module):
+        return False
+    return frame.f_code.co_name != RELAY
 
 
 def stack_of(frames: list[FrameType]) -> Stack:
@@ -85,48 +112,45 @@ def stack_of(frames: list[FrameType]) -> Stack:
 
 
 def place_of(frame: FrameType) -> int:
-    """One number for an instruction, since that is hashed faster than a pair."""
     return (id(frame.f_code) << 16) + frame.f_lasti
 
 
 def key_of(frame: FrameType | None) -> tuple[int, ...]:
+    """The places of the frame and of all its callers."""
     key: list[int] = []
     while frame is not None:
-        key.append((id(frame.f_code) << 16) + frame.f_lasti)
+        key.append((id(frame.f_code) << 16) + frame.f_lasti)  # as place_of()
         frame = frame.f_back
     return tuple(key)
 
 
+def users_stack(frame: FrameType) -> Stack:
+    return caller(frame)[0]
+
+
 def caller(frame: FrameType) -> tuple[Stack, str | None]:
-    """The user's stack and the calling library. Every backward call and traced event asks, so the answer is kept."""
-    if (known := _callers.get(place := key_of(frame))) is None:
-        if len(_callers) > _MOST_CALLERS:
-            _callers.clear()
-        stack, library = stack_of(users_frames(frame)), calling_library(frame)
-        if library and frame.f_globals.get("__name__") == "torch.autograd":
-            files.library_backwards.update(stack[:1])
-        known = _callers[place] = (stack, library), []
-        above: FrameType | None = frame
-        while above is not None:
-            known[1].append(above.f_code)  # it keeps its id taken
-            above = above.f_back
-    return known[0]
+    """The user's stack, and the library that made the call for them, if one did."""
+    key = key_of(frame)
+    known = _callers.get(key)
+    if known is not None:
+        return known[0]
+    if len(_callers) > _MOST_CALLERS:
+        _callers.clear()
+    stack = stack_of(users_frames(frame))
+    library = calling_library(frame)
+    if library and frame.f_globals.get("__name__") == "torch.autograd":
+        files.library_backwards.update(stack[:1])
+    codes = [outer.f_code for outer in _outwards(frame)]
+    _callers[key] = (stack, library), codes
+    return stack, library
 
 
 def calling_library(frame: FrameType | None) -> str | None:
-    """The module between the user's code and PyTorch's own backward() or grad(), if there is one."""
-    while frame is not None and not is_users_frame(frame):
-        module: str = frame.f_globals.get("__name__") or ""
+    """The module between the user's code and PyTorch's backward() or grad(), if there is one."""
+    for outer in _outwards(frame):
+        if is_users_frame(outer):
+            break
+        module: str = outer.f_globals.get("__name__") or ""
         if module not in _ENTRY_POINTS and not module.startswith("gradsan."):
             return module
-        frame = frame.f_back
     return None
-
-
-_ENTRY_POINTS: tuple[str, ...] = (
-    "torch.autograd",
-    "torch._tensor",
-    "torch.overrides",
-    "torch.utils._device",
-)
-_ENTRY_POINTS += ("torch.autograd.grad_mode", "torch.utils._contextlib")

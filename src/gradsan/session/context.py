@@ -11,7 +11,7 @@ from gradsan._torch import nodes
 from gradsan.kinds.interface import Ending
 from gradsan.model.codec import encode
 from gradsan.model.finding import Finding
-from gradsan.model.held import Keeper
+from gradsan.model.held import HoldingVariable
 from gradsan.model.leaves import Gradient, LeafState, Place, Reply, StaleNodes
 from gradsan.model.ranks import RankLog
 from gradsan.model.scene import Scene
@@ -119,7 +119,9 @@ class LiveContext:
         return scene
 
     def oldest_step(self) -> int | None:
-        is_one_count = self._sampler.is_single_threaded and not self._sampler.has_workers
+        is_one_count = (
+            self._sampler.threads.is_single and not self._sampler.threads.device_made_nodes
+        )
         return self.backward.oldest_step() if is_one_count else None
 
     @property
@@ -138,7 +140,7 @@ class LiveContext:
         return tensors
 
     def _with_readable_grad(self, leaves: Collection[int]) -> list[torch.Tensor]:
-        if not self._sampler.is_single_threaded:
+        if not self._sampler.threads.is_single:
             return []
         return [one for key, one in self._tensors.items() if key in leaves and one.is_leaf]
 
@@ -156,7 +158,7 @@ class LiveContext:
         }
 
     def stamps(self) -> dict[int, tuple[int, int] | None]:
-        if not self._sampler.is_single_threaded:
+        if not self._sampler.threads.is_single:
             return {}
         return self._instruments.recorder.gradients.stamps(self._tensors.values())
 
@@ -195,16 +197,16 @@ class LiveContext:
             else 0
         )
 
-    def keepers(self, *, thorough: bool) -> list[Keeper]:
+    def holding_variables(self, *, thorough: bool) -> list[HoldingVariable]:
         heap = self.heap if thorough else self.near_heap
-        has_gradients = self._sampler.is_single_threaded and any(
+        has_gradients = self._sampler.threads.is_single and any(
             c.creates and c.accumulates for c in self.history.calls
         )
         return held_graphs.by_variable(
             heap, self._instruments.stores, self._complete, gradients=has_gradients
         )
 
-    def unnamed_keepers(self) -> list[Keeper]:
+    def unnamed_holding_variables(self) -> list[HoldingVariable]:
         return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
 
     def has_custom_functions(self) -> bool:
@@ -231,10 +233,10 @@ class LiveContext:
         self._instruments.log.publish("checksums", log=encode(log))
 
     def walk_in(self, step: int) -> None:
-        self._sampler.walk_in(step)
+        self._sampler.schedule.walk_in(step)
 
     def trace_next(self) -> None:
-        self._sampler.trace_after(self.history.step)
+        self._sampler.schedule.trace_after(self.history.step)
 
     def follow(self, leaves: frozenset[int]) -> None:
         self._instruments.recorder.tracer.ops.followed = leaves

@@ -28,7 +28,7 @@ def explain(error: BaseException, recorder: Recorder, log: FindingLog) -> None:
         taken = memory.take(memory.living_graphs(), optimizers)
         found = memory.measure(taken, known := models.found(heap, attribution.seen_running(taken)))
         memory.add_training_state(
-            found, known, optimizers, read_grad=recorder.sampler.is_single_threaded
+            found, known, optimizers, read_grad=recorder.sampler.threads.is_single
         )
     compat.add_note(error, tables.out_of_memory_note(found))
     log.publish("memory", memory=encode(found))

@@ -33,11 +33,11 @@ from gradsan.observe.graph.recomputation import Recomputations
 from gradsan.observe.graph.verification import Verifier
 from gradsan.observe.heap import holders
 from gradsan.observe.heap.stores import StoreFinder
+from gradsan.observe.nonfinite import saved_tensors
+from gradsan.observe.nonfinite.gradients import NonFiniteWatch
 from gradsan.observe.probes import registry as probes
 from gradsan.observe.recorder import Recorder
 from gradsan.observe.sampler import Sampler
-from gradsan.observe.trace import makers
-from gradsan.observe.trace.nonfinite import NonFiniteWatch
 from gradsan.observe.weights.reruns import Reruns
 from gradsan.session import out_of_memory
 from gradsan.session.context import Instruments, LiveContext
@@ -45,8 +45,11 @@ from gradsan.session.dispatch import Dispatcher
 from gradsan.session.findings import FindingLog
 from gradsan.session.outcomes import Outcomes
 
-_MOST_ERRORS, _MOST_LONG_GLANCES = 1000, 40
+_MOST_ERRORS = 1000
+_MOST_UNFINISHED_SEARCHES = 40
+"""If routine searches of the heap keep running out of time, shorter ones take their place."""
 _FIRST_CALLS = 8
+"""Progress is reported at each of these, and from then on at each audit."""
 
 
 class Session:
@@ -60,19 +63,23 @@ class Session:
         modules: bool = False,
         also: Iterable[Detector] = (),
     ) -> None:
-        self.log, self.history, self.fault = log, History(), log.fault
-        self.calls_before_fork = self._long_glances = 0
-        self._explained: dict[object, list[Finding]] = {}
-        detectors = [
-            *registry.start(log.ignored, ["nan"] * nan + ["verify"] * verify, self.fault),
-            *also,
-        ]
+        self.log = log
+        self.fault = log.fault
+        self.history = History()
+        self.calls_before_fork = 0
+        self._unfinished_searches = 0
+        self._diagnoses: dict[object, list[Finding]] = {}
+
+        flags = [flag for flag, is_set in (("nan", nan), ("verify", verify)) if is_set]
+        detectors = [*registry.start(log.ignored, flags, self.fault), *also]
+        self.least_steps = {detector.kind: detector.least_steps for detector in detectors}
         self._dispatcher = Dispatcher(detectors, log, self.fault)
-        self.least_steps = {one.kind: one.least_steps for one in detectors if one.least_steps}
         needs = self._dispatcher.needs
+
         follows_nans = nan and needs(NonFinite)
         sampler = Sampler(every_step=trace or follows_nans, notes_modules=modules)
-        sampler.may_batch &= not any(detector.every_call for detector in detectors)
+        if any(detector.every_call for detector in detectors):
+            sampler.may_batch = False
         self.recorder = Recorder(self.history, sampler, self)
         self.recorder.tracer.is_wanted = needs(Traced) or follows_nans
         self._outcomes = Outcomes(self.recorder, self._dispatcher)
@@ -80,35 +87,32 @@ class Session:
         self._instruments = Instruments(
             self.recorder, log, self._outcomes.auditor, Reruns(sampler), stores
         )
-        self._grad_reads = GradReads(self.event, self.fault) if needs(NonLeafGradRead) else None
-        self._nonfinite = (
-            NonFiniteWatch(self.recorder.gradients, self._event_in, self.fault)
-            if follows_nans
-            else None
-        )
-        self.recorder.tracer.births = self._nonfinite.births if self._nonfinite else None
-        is_verifying = verify and needs(WrongGradient)
-        self._verifier = (
-            Verifier(self.event, self.recorder.paused, log.notice) if is_verifying else None
-        )
+
+        # Each of these exists only if some detector needs its events.
         self._probes = probes.needed(self.recorder, needs)
-        self._regions = (
-            Recomputations(lambda: self.recorder.tracer.is_on, self.fault)
-            if needs(Mismatch)
-            else None
-        )
+        self._grad_reads: GradReads | None = None
+        if needs(NonLeafGradRead):
+            self._grad_reads = GradReads(self.event, self.fault)
+        self._nonfinite: NonFiniteWatch | None = None
+        if follows_nans:
+            self._nonfinite = NonFiniteWatch(self.recorder.gradients, self._event_in, self.fault)
+            self.recorder.tracer.on_every_result = self._nonfinite.forward_ops.read
+        self._verifier: Verifier | None = None
+        if verify and needs(WrongGradient):
+            self._verifier = Verifier(self.event, self.recorder.paused, log.notice)
+        self._regions: Recomputations | None = None
+        if needs(Mismatch):
+            self._regions = Recomputations(lambda: self.recorder.tracer.is_on, self.fault)
 
     def start(self) -> None:
         needs = self._dispatcher.needs
-        for ability in self.recorder.start(
-            parameters=needs(ParameterMade), wrappers=needs(Replica)
-        ):
+        lacking = self.recorder.start(parameters=needs(ParameterMade), wrappers=needs(Replica))
+        for ability in lacking:
             self.log.notice(f"with torch {torch.__version__} gradsan cannot {ability}")
-        for source in filter(
-            None, [self._grad_reads, self._verifier, self._regions, *self._probes]
-        ):
+        observers = [self._grad_reads, self._verifier, self._regions, *self._probes]
+        for observer in filter(None, observers):
             try:
-                source.install(self.recorder.undo)
+                observer.install(self.recorder.undo)
             except Exception:
                 self.fault("some of its checks")
         self.recorder.undo.callback(self._instruments.stores.stop)
@@ -116,9 +120,9 @@ class Session:
     def conclude(self, ending: Ending) -> None:
         """Decides what only the end of the run can."""
         self.recorder.settle()
-        if self.recorder.active and (
-            self.history.begun > self.calls_before_fork or not self.calls_before_fork
-        ):
+        # A forked worker, such as a DataLoader's, inherits a history that is its parent's to judge.
+        is_idle_fork = 0 < self.calls_before_fork == self.history.begun
+        if self.recorder.active and not is_idle_fork:
             seen = LiveContext(self._instruments, None)
             seen.ending = ending
             with nodes.unobserved():
@@ -128,11 +132,9 @@ class Session:
 
     def end_cell(self) -> None:
         self.recorder.settle()
-        if (
-            self.recorder.active
-            and self.history.calls
-            and self.history.calls[-1].cell == self.recorder.cell
-        ):
+        calls = self.history.calls
+        cell_has_trained = bool(calls) and calls[-1].cell == self.recorder.log.cell
+        if self.recorder.active and cell_has_trained:
             seen = LiveContext(self._instruments, None, sys._getframe())  # noqa: SLF001
             with nodes.unobserved():
                 self._outcomes.at_end(seen)
@@ -146,73 +148,79 @@ class Session:
         self.log.note_progress()
         if self._grad_reads:
             self._grad_reads.go_first()
+        call = backward.call
+        is_walked = bool(backward.numbers)
         with nodes.unobserved():
-            self._dispatcher.call(
-                "on_backward", LiveContext(self._instruments, backward), backward.call
-            )
-            if (
-                backward.has_new_bad_loss
-                and backward.numbers
-                and self._dispatcher.needs(NonFiniteLoss)
-            ):
-                self._event_in(NonFiniteLoss(backward.call, makers.of_loss(backward)), backward)
+            self._dispatcher.call("on_backward", LiveContext(self._instruments, backward), call)
+            if is_walked and backward.has_new_bad_loss and self._dispatcher.needs(NonFiniteLoss):
+                self._event_in(NonFiniteLoss(call, saved_tensors.explain_loss(backward)), backward)
             if self._nonfinite:
                 self._nonfinite.attach(backward)
-            if self._regions and backward.call.nested:
+            if self._regions and call.nested:
                 self._regions.nested_call_begins(backward)
-            if backward.numbers:
-                for probe in self._probes:
-                    probe.guarded(probe.before_walked_call)(backward)
-                if self.recorder.sampler.names_holders(backward.call):
-                    self._remember_holders(backward)
-                if backward.call.index < _FIRST_CALLS:  # from then on, each audit reports
-                    self._report_progress()
+            if is_walked:
+                self._walked_call_begins(backward)
+
+    def _walked_call_begins(self, backward: Backward) -> None:
+        for probe in self._probes:
+            probe.guarded(probe.before_walked_call)(backward)
+        if self.recorder.sampler.schedule.names_holders(backward.call):
+            self._remember_holders(backward)
+        if backward.call.index < _FIRST_CALLS:
+            self._report_progress()
 
     def _remember_holders(self, backward: Backward) -> None:
-        heap = holders.search(
-            backward.frames,
-            holders.GLANCE if self._long_glances < _MOST_LONG_GLANCES else holders.BRIEF,
-        )
-        self._long_glances += heap.gave_up
+        """By the time of an error, the variable at fault may already hold its next value."""
+        limits = holders.ROUTINE
+        if self._unfinished_searches >= _MOST_UNFINISHED_SEARCHES:
+            limits = holders.BRIEF
+        heap = holders.search(backward.frames, limits)
+        if heap.gave_up:
+            self._unfinished_searches += 1
         snapshot.remember_holders(heap, self.history)
 
     def backward_ends(self, backward: Backward, error: BaseException | None) -> None:
-        for mismatch in (
-            self._regions.silent_mismatches() if self._regions and error is None else ()
-        ):
-            self.event(mismatch)
-        if error is None and backward.numbers:
-            seen = LiveContext(self._instruments, backward)
-            with nodes.unobserved():
-                if self._outcomes.after_walk(seen):
-                    self._report_progress()
-                for probe in self._probes:
-                    probe.guarded(probe.after_walk)(backward)
-                self._dispatcher.call("after_backward", seen, backward.call)
+        if error is None:
+            self._call_succeeded(backward)
         elif isinstance(error, RuntimeError):
             # The error of a nested pass comes by again, on its way through the pass around it.
-            self.log.note_error(
-                error, self.log.diagnosis_of(error) or self._explain_once(backward, error)
-            )
+            diagnosis = self.log.diagnosis_of(error) or self._explain_once(backward, error)
+            self.log.note_error(error, diagnosis)
+
+    def _call_succeeded(self, backward: Backward) -> None:
+        if self._regions:
+            for mismatch in self._regions.silent_mismatches():
+                self.event(mismatch)
+        if not backward.numbers:
+            return
+        seen = LiveContext(self._instruments, backward)
+        with nodes.unobserved():
+            was_audited = self._outcomes.after_walk(seen)
+            if was_audited:
+                self._report_progress()
+            for probe in self._probes:
+                probe.guarded(probe.after_walk)(backward)
+            self._dispatcher.call("after_backward", seen, backward.call)
 
     def _explain_once(self, backward: Backward, error: RuntimeError) -> list[Finding]:
         """A program may catch the same error in every step."""
         with nodes.unobserved():
             key = failures.signature(error, backward)
-        if key not in self._explained:
-            if len(self._explained) > _MOST_ERRORS:
-                self._explained.clear()
-            self._explained[key] = self.explain(backward, error)
-        else:
-            for finding in self._explained[key]:
+        if key in self._diagnoses:
+            for finding in self._diagnoses[key]:
                 finding.severity = "error"
-        return self._explained[key]
+            return self._diagnoses[key]
+        if len(self._diagnoses) > _MOST_ERRORS:
+            self._diagnoses.clear()
+        self._diagnoses[key] = self.explain(backward, error)
+        return self._diagnoses[key]
 
     def explain(self, backward: Backward, error: RuntimeError) -> list[Finding]:
         seen = LiveContext(self._instruments, backward)
         with nodes.unobserved():
             failure = failures.describe(error, seen, self.recorder, self._dispatcher.needs)
-            if self._regions and type(failure) is Failure and checkpoints.is_mismatch(error):
+            is_unexplained = type(failure) is Failure
+            if self._regions and is_unexplained and checkpoints.is_mismatch(error):
                 failure = RecomputeFailed(backward.call, self._regions.cause_of_error())
             return self._dispatcher.call("on_error", seen, failure)
 
@@ -221,20 +229,29 @@ class Session:
         try:
             self.recorder.settle()
             for cause in crashes.chain(error):
-                out_of_memory.explain(cause, self.recorder, self.log)
-                if known := self.log.diagnosis_of(cause):
-                    return known
-                with nodes.unobserved():
-                    seen = LiveContext(self._instruments, None)
-                    if failure := crashes.describe(cause, self.recorder):
-                        seen.frames = crashes.users_frames(cause)
-                        self.log.note_error(
-                            cause, found := self._dispatcher.call("on_error", seen, failure)
-                        )
-                        return found
+                diagnosis = self._diagnose_uncaught(cause)
+                if diagnosis is not None:
+                    return diagnosis
         except Exception:
             self.fault("explaining an exception")
         return []
+
+    def _diagnose_uncaught(self, error: BaseException) -> list[Finding] | None:
+        """None if it is not an exception that gradsan knows."""
+        out_of_memory.explain(error, self.recorder, self.log)
+        known = self.log.diagnosis_of(error)
+        if known:
+            return known
+        latest_nonfinite = self._nonfinite.forward_ops.latest if self._nonfinite else None
+        with nodes.unobserved():
+            failure = crashes.describe(error, self.recorder, latest_nonfinite)
+            if failure is None:
+                return None
+            seen = LiveContext(self._instruments, None)
+            seen.frames = crashes.users_frames(error)
+            diagnosis = self._dispatcher.call("on_error", seen, failure)
+            self.log.note_error(error, diagnosis)
+            return diagnosis
 
     def event(self, event: object, frame: FrameType | None = None) -> None:
         if isinstance(event, Update) and self.recorder.active:
@@ -246,11 +263,11 @@ class Session:
     def _event_in(
         self, event: object, backward: Backward | None, frame: FrameType | None = None
     ) -> None:
-        if self.recorder.active:
-            with self.recorder.lock, nodes.unobserved():
-                self._dispatcher.call(
-                    "on_event", LiveContext(self._instruments, backward, frame), event
-                )
+        if not self.recorder.active:
+            return
+        with self.recorder.lock, nodes.unobserved():
+            seen = LiveContext(self._instruments, backward, frame)
+            self._dispatcher.call("on_event", seen, event)
 
     def _report_progress(self) -> None:
         self.log.publish(

@@ -13,7 +13,7 @@ from typing import Literal
 from gradsan.kinds.interface import Context
 from gradsan.model.events import Call
 from gradsan.model.graph import Node, State
-from gradsan.model.held import Fate, HeldGraphs, Keeper
+from gradsan.model.held import Fate, HeldGraphs, HoldingVariable
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
 
@@ -124,8 +124,8 @@ class UnusedGraphs:
     def search(self, nodes: int, seen: Context) -> list[Leak]:
         """Looks at the variables in the middle of a long forward pass."""
         leaks = []
-        chains: list[tuple[Keeper, HeldGraphs]] = []
-        for keeper in seen.keepers(thorough=False):
+        chains: list[tuple[HoldingVariable, HeldGraphs]] = []
+        for keeper in seen.holding_variables(thorough=False):
             if held := self._growing_pile(keeper, nodes, seen):
                 if held.is_collection:
                     leaks += self.follow(keeper, [held], seen)
@@ -136,7 +136,9 @@ class UnusedGraphs:
             leaks += self.follow(longest, [held for _, held in chains], seen)
         return leaks
 
-    def _growing_pile(self, keeper: Keeper, nodes: int, seen: Context) -> HeldGraphs | None:
+    def _growing_pile(
+        self, keeper: HoldingVariable, nodes: int, seen: Context
+    ) -> HeldGraphs | None:
         # What one call of a module keeps in a local variable is its time steps.
         if keeper.is_local_to_a_module or nodes < self._next_search.get(keeper.name, 0):
             return None
@@ -158,7 +160,7 @@ class UnusedGraphs:
             self._next_search[keeper.name] = nodes * min(max(1 / largeness, 1.2), _LONGEST_WAIT)
         return held
 
-    def follow(self, keeper: Keeper, piles: list[HeldGraphs], seen: Context) -> list[Leak]:
+    def follow(self, keeper: HoldingVariable, piles: list[HeldGraphs], seen: Context) -> list[Leak]:
         line = piles[0].newest.stack
         piles = [held for held in piles if not any(map(_is_bounded, held.holders[:1]))]
         if not piles or self._is_used(line):
@@ -247,7 +249,7 @@ class SpentGraphs:
             )
         if steps < STEPS:
             self._threshold = STEPS - 1
-            for keeper in seen.keepers(thorough=False):
+            for keeper in seen.holding_variables(thorough=False):
                 if keeper.size >= STEPS_TO_FIND_STORE // 2:
                     keeper.find_store()
             return []
@@ -269,7 +271,7 @@ class SpentGraphs:
         ]
         return self._examine(steady, seen)
 
-    def _examine(self, piles: list[tuple[Keeper, int]], seen: Context) -> list[Leak]:
+    def _examine(self, piles: list[tuple[HoldingVariable, int]], seen: Context) -> list[Leak]:
         is_first = not self._reported
         leaks = []
         spent = []
@@ -328,7 +330,7 @@ class SpentGraphs:
         return is_a_window
 
     def _examine_unnamed(self, seen: Context, enough: int, steps: int) -> list[Leak]:
-        for keeper in seen.unnamed_keepers():
+        for keeper in seen.unnamed_holding_variables():
             if not steps and not keeper.is_on_context():  # nothing else is judged so early
                 continue
             rounds = keeper.steps()
@@ -350,9 +352,9 @@ class SpentGraphs:
         return []
 
 
-def _piles(seen: Context, enough: int) -> list[tuple[Keeper, int]]:
+def _piles(seen: Context, enough: int) -> list[tuple[HoldingVariable, int]]:
     """The variables that hold the graphs of enough steps, each with the number of those."""
-    counted = [(keeper, keeper.steps()) for keeper in seen.keepers(thorough=True)]
+    counted = [(keeper, keeper.steps()) for keeper in seen.holding_variables(thorough=True)]
     return [(keeper, steps) for keeper, steps in counted if steps >= enough]
 
 
@@ -422,7 +424,7 @@ def _trains(seen: Context) -> bool:
     return bool(seen.history.optimizers or seen.history.begun)
 
 
-def _largeness(keeper: Keeper, held: HeldGraphs) -> float:
+def _largeness(keeper: HoldingVariable, held: HeldGraphs) -> float:
     """Above 1, a pile is worth a suspicion before the run ends."""
     scale = 1.0
     if held.is_collection and keeper.holders:  # only its ends were searched

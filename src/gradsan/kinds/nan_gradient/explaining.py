@@ -4,7 +4,7 @@ from gradsan.kinds.common import parameters
 from gradsan.kinds.common.story import call_event
 from gradsan.kinds.interface import Context
 from gradsan.kinds.nan_gradient.deciding import Spoiled, Symptom
-from gradsan.model.events import Birth, NonFinite
+from gradsan.model.events import NonFinite, NonFiniteOp
 from gradsan.model.failures import NonFiniteInput
 from gradsan.model.finding import Event, Finding, Fix
 from gradsan.model.graph import Node
@@ -97,27 +97,33 @@ def outcome(symptom: Symptom, at_its_op: Finding | None, seen: Context) -> Findi
 
 def refused(failure: NonFiniteInput) -> Finding:
     return _born(
-        failure.birth, event("refused", innermost(failure.stack)), "makes a later line raise"
+        failure.forward_op, event("refused", innermost(failure.stack)), "makes a later line raise"
     )
 
 
-def _maker(nodes: list[Node], birth: Birth) -> Node:
+def _maker(nodes: list[Node], forward_op: NonFiniteOp) -> Node:
     """Of the nodes of one line, which may have run many times, the last that was made before the value was seen."""
-    earlier = [node for node in nodes if node.sequence < birth.sequence]
+    earlier = [node for node in nodes if node.sequence < forward_op.sequence]
     return max(earlier, key=lambda node: node.sequence, default=nodes[0])
 
 
 def at_op(found: NonFinite, seen: Context) -> Finding:
-    if found.birth is None:
+    if found.forward_op is None:
         finding = _at_node(seen.scene(), found)
     else:
         scene = seen.scene(named=False)
-        finding = _born(found.birth, call_event("reached", scene), "gets into the backward pass")
+        finding = _born(
+            found.forward_op, call_event("reached", scene), "gets into the backward pass"
+        )
         if made := [
-            node for node in scene.graph.nodes if node.stack == found.birth.stack and not node.leaf
+            node
+            for node in scene.graph.nodes
+            if node.stack == found.forward_op.stack and not node.leaf
         ]:
-            remark = f"its result is {found.birth.value}"
-            finding.picture = faults.not_finite(seen.scene(), _maker(made, found.birth), remark)
+            remark = f"its result is {found.forward_op.value}"
+            finding.picture = faults.not_finite(
+                seen.scene(), _maker(made, found.forward_op), remark
+            )
     if found.is_masked:
         finding.fixes[0].summary = _MOVE_MASK
         finding.notes.append(
@@ -133,22 +139,24 @@ def _guard(op: str, *, made_nan_in_forward: bool) -> str:
     return _GUARDS.get(op, "Keep its input inside the range where it and its slope are finite.")
 
 
-def _born(birth: Birth, end: Event, consequence: str) -> Finding:
-    names = naming.assigned_names(birth.stack[:1], loosely=True) or naming.assigned_names(
-        birth.stack, loosely=True
+def _born(forward_op: NonFiniteOp, end: Event, consequence: str) -> Finding:
+    names = naming.assigned_names(forward_op.stack[:1], loosely=True) or naming.assigned_names(
+        forward_op.stack, loosely=True
     )
-    value = "a NaN" if birth.value == "NaN" else "an infinity"
-    subject = f"{birth.op} in `{names[0]}`" if names else birth.op
-    verb = "is given" if birth.is_inherited else "makes"
+    value = "a NaN" if forward_op.value == "NaN" else "an infinity"
+    subject = f"{forward_op.op} in `{names[0]}`" if names else forward_op.op
+    verb = "is given" if forward_op.is_inherited else "makes"
     message = f"{subject} {verb} {value} in the forward pass, which {consequence}"
-    result = Finding(KIND, message, "error", names, innermost(birth.stack), end.site)
-    remark = f"where {listing(birth.operands, 4)}" if birth.operands else ""
-    label = "came in" if birth.is_inherited else "made"
+    result = Finding(KIND, message, "error", names, innermost(forward_op.stack), end.site)
+    remark = f"where {listing(forward_op.operands, 4)}" if forward_op.operands else ""
+    label = "came in" if forward_op.is_inherited else "made"
     result.events = [event(label, result.origin, end.step, remark, point=True), end]
     result.why = "All that is computed from a NaN is NaN, and an infinity soon gives one."
-    op = _SPELLINGS.get(birth.op, birth.op.title())
+    op = _SPELLINGS.get(forward_op.op, forward_op.op.title())
     summary = (
-        _FROM_DATA if birth.is_inherited else _guard(op, made_nan_in_forward=birth.value == "NaN")
+        _FROM_DATA
+        if forward_op.is_inherited
+        else _guard(op, made_nan_in_forward=forward_op.value == "NaN")
     )
     result.fixes = [Fix("guard", summary, _HARDLY_CHANGE)]
     result.avoid = "nan_to_num() on the loss: the gradients would still be NaN."

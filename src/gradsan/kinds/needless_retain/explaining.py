@@ -47,7 +47,9 @@ def _loss_names(call: Call, seen: Context) -> list[str]:
     if loss is None:
         return []
     attached = {
-        holder.identifier for keeper in seen.keepers(thorough=False) for holder in keeper.holders
+        holder.identifier
+        for keeper in seen.holding_variables(thorough=False)
+        for holder in keeper.holders
     }
     return [
         syntax.text(read) for read in syntax.variables(loss) if syntax.identifier(read) in attached

@@ -9,8 +9,8 @@ from types import FrameType, TracebackType
 import torch
 
 from gradsan._torch import nodes
-from gradsan.model.events import RequiresGrad
-from gradsan.model.failures import Escaped, NonFiniteInput, Refusal, Refused, Suspect, Unreduced
+from gradsan.model.events import NonFiniteOp, RequiresGrad
+from gradsan.model.failures import NonFiniteInput, Refusal, Refused, Suspect, Uncaught, Unreduced
 from gradsan.model.graph import op_of
 from gradsan.model.site import Stack
 from gradsan.observe import stacks
@@ -94,7 +94,9 @@ def users_frames(error: BaseException) -> list[FrameType]:
     return own + (stacks.users_frames(frames[-1].f_back) if frames else [])
 
 
-def describe(error: BaseException, recorder: Recorder) -> Escaped | None:
+def describe(
+    error: BaseException, recorder: Recorder, latest_nonfinite: NonFiniteOp | None
+) -> Uncaught | None:
     message, stack = str(error), stack_of(error)
     for words, refusal, fits in _REFUSALS:
         if words in message:
@@ -107,12 +109,9 @@ def describe(error: BaseException, recorder: Recorder) -> Escaped | None:
             if replica.identity in owners:
                 leaves, indices = list(replica.names), map(int, waiting[1].split())
                 return Unreduced(stack, replica, [leaves[i] for i in indices if i < len(leaves)])
-    births = recorder.tracer.births
-    return (
-        NonFiniteInput(stack, births.latest)
-        if births and births.latest and _ABOUT_NAN.search(message)
-        else None
-    )
+    if latest_nonfinite and _ABOUT_NAN.search(message):
+        return NonFiniteInput(stack, latest_nonfinite)
+    return None
 
 
 def _suspects(

@@ -29,7 +29,8 @@ from gradsan.observe.graph.snapshot import Snapshot
 from gradsan.observe.heap import members
 from gradsan.observe.heap.holders import Heap, Link
 from gradsan.observe.recorder import Recorder
-from gradsan.observe.trace.provenance import leaves_under, merged
+from gradsan.observe.trace.cut_off import leaves_under
+from gradsan.observe.trace.provenance import merged
 
 _NO_GRAPH = "does not require grad and does not have a grad_fn"
 _BAD_INPUT = re.compile(

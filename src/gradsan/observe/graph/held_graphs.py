@@ -15,7 +15,7 @@ import torch
 from gradsan._torch import compiler, module_calls, nodes, saves
 from gradsan._torch.nodes import LiveNode
 from gradsan.model.graph import Graph, Node, State
-from gradsan.model.held import MANY_TENSORS, Fate, HeldGraphs, Keeper
+from gradsan.model.held import MANY_TENSORS, Fate, HeldGraphs, HoldingVariable
 from gradsan.model.holder import Holder
 from gradsan.model.site import Site, Stack
 from gradsan.observe import stacks
@@ -49,8 +49,8 @@ compiler.hide(_Tripwire.__call__)
 
 
 @dataclass
-class LiveKeeper:
-    """See gradsan.model.held.Keeper."""
+class LiveHoldingVariable:
+    """See gradsan.model.held.HoldingVariable."""
 
     name: str
     complete: Complete
@@ -201,9 +201,9 @@ def _length_of(link: Link) -> Callable[[], int]:
 
 def by_variable(
     heap: Heap, finder: StoreFinder, complete: Complete, *, gradients: bool
-) -> list[Keeper]:
+) -> list[HoldingVariable]:
     """The tensors with a graph, under the variable or the large collection that holds them."""
-    links, keepers = list(heap.tensors), dict[str, LiveKeeper]()
+    links, keepers = list(heap.tensors), dict[str, LiveHoldingVariable]()
     inwards = reversed(heap.frames)
     forward_passes = stacks.stack_of(
         list(dropwhile(lambda frame: not _runs_a_module(frame), inwards))
@@ -222,7 +222,7 @@ def by_variable(
             name = (whole if whole and whole.parts[-1].size >= _LARGE else holder).variable
             is_local = holder.frame in forward_passes and not holder.depth
             keeper = keepers.setdefault(
-                name, LiveKeeper(name, complete, finder, is_local_to_a_module=is_local)
+                name, LiveHoldingVariable(name, complete, finder, is_local_to_a_module=is_local)
             )
             keeper.holders.append(holder)
             keeper.links.append(link)
@@ -241,13 +241,13 @@ def _runs_a_module(frame: FrameType) -> bool:
     return type(forward) is FunctionType and forward.__code__ is code
 
 
-def by_line(spans: Collection[weakref.ref[Span]], complete: Complete) -> list[Keeper]:
+def by_line(spans: Collection[weakref.ref[Span]], complete: Complete) -> list[HoldingVariable]:
     """`spans` are this watch's: the leaks of an earlier one are still there."""
-    keepers: dict[Stack, LiveKeeper] = {}
+    keepers: dict[Stack, LiveHoldingVariable] = {}
     for tensor in nodes.python_tensors():
         node = nodes.settled_grad_fn(tensor) if tensor.requires_grad else None
         if node is not None and (record := record_of(node)) and weakref.ref(record.span) in spans:
-            keepers.setdefault(record.stack, LiveKeeper("", complete)).links.append(
+            keepers.setdefault(record.stack, LiveHoldingVariable("", complete)).links.append(
                 Link(tensor, "hidden", "")
             )
     return [*sorted(keepers.values(), key=lambda keeper: -len(keeper.links))[:_LARGE]]

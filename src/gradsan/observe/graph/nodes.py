@@ -1,7 +1,10 @@
-"""Notes where each node is made. This is the only code that runs per node, so it does as little as it can."""
+"""Notes where each node is made. No other code runs for every node, so this does very little.
+
+A node gets a record with its stack and its span. Finding the whole stack is dear. So in most steps
+a node is known by its line alone, and gets the callers that this line last had.
+"""
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -16,14 +19,14 @@ from gradsan.observe.graph.repeats import RepeatedCalls
 from gradsan.observe.sampler import Sampler
 
 FIRST_TICK = 64
-SAFE_DEPTH = 6000
+"""A tick says that a forward pass has grown long. The first comes after so many nodes."""
 _LONGEST_TICK = 20_000
+SAFE_DEPTH = 6000
+"""A deeper graph may overflow the C stack when it dies, if Python has seen its nodes."""
 _MOST_STACKS = 20_000
 
 
 class NodeRecorder:
-    """A node is told apart by its whole stack if the sampler says so; else by its line, with the callers last seen."""
-
     def __init__(
         self,
         history: History,
@@ -31,174 +34,222 @@ class NodeRecorder:
         on_tick: Callable[[FrameType], None],
         on_fault: Callable[[], None],
     ) -> None:
-        self.history, self.sampler = history, sampler
-        self.on_tick, self.on_fault = on_tick, on_fault
-        self.live_spans: set[weakref.ref[Span]] = set()
-        self._stopped = False
+        self.history = history
+        self.sampler = sampler
+        self.on_tick = on_tick
+        self.on_fault = on_fault
         self.repeats = RepeatedCalls(history, sampler, self._count_unrecorded)
-        self.may_be_deep = [False]
-        """Whether enough nodes may be alive to overflow the stack when they die. A list, to be shared."""
-        self.made_in_span = 0
-        self._records: dict[Any, Record] = {}
-        self._by_stack: dict[Any, Record] = {}
-        self._stacks: dict[Site, Stack] = {}
-        self._known: dict[int, Stack] = {}
-        """The same by instruction, for the quick way."""
-        self._tick_after = self._first_tick = FIRST_TICK
         self.span = Span(0)
+        self.live_spans: set[weakref.ref[Span]] = set()
         self._forget_span = self.live_spans.discard
+        self.may_be_deep = [False]
+        """Whether more than SAFE_DEPTH nodes may be alive. It is a list so that it can be shared."""
+        self.made_in_span = 0
+        """How many nodes the span had at its last tick."""
+        self._stopped = False
+
+        self._records_by_place: dict[int, Record] = {}
+        self._records_by_stack: dict[object, Record] = {}
+        """Both are those of this span."""
+        self._last_stack_by_site: dict[Site, Stack] = {}
+        self._last_stack_by_place: dict[int, Stack] = {}
+
+        self._first_tick = FIRST_TICK
+        self._tick_after = FIRST_TICK
         self.note, self._count, self._exchange_countdown = self._build_note()
 
     def end_span(self, step: int | None, next_index: int) -> None:
+        """`step` is None for a backward call that is only logged."""
         if self.repeats.current:
             self.repeats.end()
-        self.span.step, self.sampler.skips_calls = step, False
+        self.sampler.skips_calls = False
+        self.span.step = step
         self.span = Span(next_index)
         self.live_spans.add(weakref.ref(self.span, self._forget_span))
-        self._records.clear()
-        self._by_stack.clear()
-        if step is not None:  # a logged call has no step yet, and the log keeps its span alive
+        self._records_by_place.clear()
+        self._records_by_stack.clear()
+        if step is not None:  # the log keeps spans alive, which would make the count too high
             self.may_be_deep[0] = len(self.live_spans) * self._first_tick > SAFE_DEPTH
-        made = self.made_in_span + self._tick_after - self._exchange_countdown(self._first_tick)
-        self.made_in_span, self._tick_after = 0, self._first_tick
-        # A forward pass no longer than those that ended in a backward call is not worth a look.
-        if (longer := made + made // 4) > self._first_tick:
-            self._first_tick = self._tick_after = longer
-            self._exchange_countdown(longer)
 
-    def _count_unrecorded(self, unseen: int) -> Span:
-        self._count(unseen)
+        nodes_left = self._exchange_countdown(self._first_tick)
+        made = self.made_in_span + self._tick_after - nodes_left
+        # A forward pass is long only if it is longer than those that ended in a backward call.
+        first_tick = made + made // 4
+        if first_tick > self._first_tick:
+            self._first_tick = first_tick
+            self._exchange_countdown(first_tick)
+        self._tick_after = self._first_tick
+        self.made_in_span = 0
+
+    def _count_unrecorded(self, unrecorded: int) -> Span:
+        self._count(unrecorded)
         return self.span
 
     def stop(self) -> None:
-        self._stopped, self.sampler.skips_calls = True, False
-        self._records.clear()
-        self._known.clear()
+        self._stopped = True
+        self.sampler.skips_calls = False
+        self._records_by_place.clear()
+        self._last_stack_by_place.clear()
 
     def _build_note(
         self,
     ) -> tuple[Callable[..., list[str]], Callable[[int], None], Callable[[int], int]]:
-        get_frame, is_users, records, countdown = (
-            sys._getframe,
-            stacks.users_files,
-            self._records,
-            FIRST_TICK,
-        )  # noqa: SLF001
-        find, known, last_made = records.get, self._known, self.history.last_made
-        sampler, skip, starts = self.sampler, self.repeats.skip, self.repeats.starts
+        """PyTorch's callback for a new node, and two functions that change its countdown.
+
+        It is a closure, with its helpers written out, because each attribute and each call would
+        add some percent to a program of tiny ops.
+        """
+        countdown = FIRST_TICK
+        get_frame = sys._getframe  # noqa: SLF001
+        is_users_file = stacks.users_files
+        records = self._records_by_place
+        find_record = records.get
+        last_stacks = self._last_stack_by_place
+        last_made = self.history.last_made
+        sampler = self.sampler
+        first_places = self.repeats.skippable
+        skip_call = self.repeats.skip
 
         def note(depth: int = 1) -> list[str]:
             nonlocal countdown
             countdown -= 1
             try:
                 frame: Any = get_frame(depth)
-                while not is_users[(code := frame.f_code).co_filename]:
+                while not is_users_file[(code := frame.f_code).co_filename]:
                     frame = frame.f_back
                 if countdown > 0:
-                    key = (id(code) << 16) + frame.f_lasti  # stacks.place_of, without the call
-                    if (record := find(key)) is not None:
+                    place = (id(code) << 16) + frame.f_lasti  # as stacks.place_of()
+                    record = find_record(place)
+                    if record is not None:
                         return record
                     if not sampler.whole_stacks:
-                        stack = known[key]  # what follows is _record, without the call
-                        record = Record()
-                        record.span, record.stack, last_made[stack] = (
-                            self.span,
-                            stack,
-                            self.span.index,
-                        )
-                        if not (
-                            key in starts
-                            and sampler.skips_calls
-                            and skip(get_frame(depth), key, record)
-                        ):
-                            records[key] = record
+                        stack = last_stacks[place]
+                        record = Record()  # as self._new_record()
+                        record.span = self.span
+                        record.stack = stack
+                        last_made[stack] = self.span.index
+                        may_skip = sampler.skips_calls and place in first_places
+                        if not (may_skip and skip_call(get_frame(depth), place, record)):
+                            records[place] = record
                         return record
-            except (
-                KeyError,
-                AttributeError,
-                ValueError,
-            ):  # a new file or line; no user frame; no frame at all
-                pass
+            except (KeyError, AttributeError, ValueError):
+                pass  # the file or the line is new, or the stack has no frame of the user's
             except Exception:
                 self.on_fault()
             try:
-                return self._note_slowly(get_frame().f_back, countdown <= 0)
+                return self._note_slowly(get_frame().f_back, is_tick=countdown <= 0)
             except Exception:
                 self.on_fault()
                 return []
 
-        def count(unseen: int) -> None:
+        def count(unrecorded: int) -> None:
             nonlocal countdown
-            countdown -= unseen
+            countdown -= unrecorded
 
-        def exchange_countdown(value: int) -> int:
+        def exchange_countdown(new: int) -> int:
             nonlocal countdown
-            value, countdown = countdown, value
-            return value
+            old = countdown
+            countdown = new
+            return old
 
         return note, count, exchange_countdown
 
-    def _note_slowly(self, start: FrameType | None, tick: bool) -> list[str]:
+    def _note_slowly(self, innermost: FrameType | None, *, is_tick: bool) -> list[str]:
         if self._stopped:
             return []
-        if tick:
-            self.made_in_span += self._tick_after
-            self._tick_after = min(max(self.made_in_span // 4, FIRST_TICK // 2), _LONGEST_TICK)
-            self._exchange_countdown(self._tick_after)
-            self.may_be_deep[0] |= self.made_in_span > SAFE_DEPTH // 2
-            self.sampler.note_long_forward(self.made_in_span)
-            self._records.clear()
-            if start is not None:
-                self.on_tick(start)
-        frame = stacks.nearest_users(start)
+        if is_tick:
+            self._tick(innermost)
+        frame = stacks.nearest_users(innermost)
         if frame is not None and not self.sampler.whole_stacks:
-            site = stacks.site_at(frame.f_code, frame.f_lasti)
-            if site in self._stacks:
-                place = stacks.place_of(frame)
-                self._known[place] = self._stacks[site]
-                record = self._records[place] = self._record(self._stacks[site])
+            record = self._record_by_line(frame)
+            if record is not None:
                 return record
-        key = stacks.key_of(frame or start)
-        callers = _callers(start) if self.sampler.notes_modules else None
-        whole_key = (key, *map(id, callers.modules), callers.outside) if callers else key
-        if (found := self._by_stack.get(whole_key)) is None:
-            stack = stacks.stack_of(stacks.users_frames(frame or start))
-            if stack and stack[0] not in self._stacks:
-                self.sampler.note_novelty()
-                self._records.clear()
-            if stack:
-                self._stacks[stack[0]] = stack
-                self._known.clear()
-            if nodes.running_node() is None:  # a device's thread runs only while the user's waits
-                self.sampler.threads.add(threading.get_ident())
-            found = self._by_stack[whole_key] = self._record(stack)
-            if callers:
-                found.callers = callers
-        if frame is None or start is None:
-            return found
-        if self.sampler.learns_calls:
-            self.repeats.learn(start, key[0], found)
-        if frame.f_back is None and not (callers or self.repeats.learning):
-            self._records[key[0]] = found  # top level: it has no other callers
-        return found
+        return self._record_by_stack(innermost, frame)
 
-    def _record(self, stack: Stack) -> Record:
+    def _tick(self, frame: FrameType | None) -> None:
+        """Ticks thin out as the forward pass grows."""
+        self.made_in_span += self._tick_after
+        interval = max(self.made_in_span // 4, FIRST_TICK // 2)
+        self._tick_after = min(interval, _LONGEST_TICK)
+        self._exchange_countdown(self._tick_after)
+        if self.made_in_span > SAFE_DEPTH // 2:
+            self.may_be_deep[0] = True
+        self.sampler.note_long_forward(self.made_in_span)
+        self._records_by_place.clear()
+        if frame is not None:
+            self.on_tick(frame)
+
+    def _record_by_line(self, frame: FrameType) -> Record | None:
+        """None if the line has never made a node."""
+        site = stacks.site_at(frame.f_code, frame.f_lasti)
+        stack = self._last_stack_by_site.get(site)
+        if stack is None:
+            return None
+        place = stacks.place_of(frame)
+        record = self._new_record(stack)
+        self._last_stack_by_place[place] = stack
+        self._records_by_place[place] = record
+        return record
+
+    def _record_by_stack(self, innermost: FrameType | None, users: FrameType | None) -> Record:
+        frame = users or innermost
+        places = stacks.key_of(frame)
+        key: object = places
+        callers = None
+        if self.sampler.notes_modules:
+            callers = _callers(innermost)
+            key = (places, *map(id, callers.modules), callers.outside)
+        record = self._records_by_stack.get(key)
+        if record is None:
+            record = self._new_record(self._read_stack(frame))
+            self._records_by_stack[key] = record
+            if callers:
+                record.callers = callers
+        if users is None or innermost is None:
+            return record
+        if self.sampler.learns_calls:
+            self.repeats.learn(innermost, places[0], record)
+        has_no_callers = users.f_back is None
+        if has_no_callers and not (callers or self.repeats.learning):
+            self._records_by_place[places[0]] = record
+        return record
+
+    def _read_stack(self, frame: FrameType | None) -> Stack:
+        stack = stacks.stack_of(stacks.users_frames(frame))
+        if stack:
+            if stack[0] not in self._last_stack_by_site:
+                self.sampler.note_novelty()
+                self._records_by_place.clear()
+            self._last_stack_by_site[stack[0]] = stack
+            self._last_stack_by_place.clear()
+        # Inside a backward pass this may be a GPU's thread, which runs only while the user's waits.
+        if nodes.running_node() is None:
+            self.sampler.threads.add_current()
+        return stack
+
+    def _new_record(self, stack: Stack) -> Record:
         record = Record()
-        record.span, record.stack = self.span, stack
-        if len(self.history.last_made) > _MOST_STACKS:
-            self.history.last_made.clear()
-        self.history.last_made[stack] = self.span.index
+        record.span = self.span
+        record.stack = stack
+        last_made = self.history.last_made
+        if len(last_made) > _MOST_STACKS:
+            last_made.clear()
+        last_made[stack] = self.span.index
         return record
 
 
-def _callers(start: FrameType | None) -> Callers:
-    modules: list[weakref.ref[Any]] = []
-    inside, region = 0, None
-    for found in module_calls.running(start):
-        if isinstance(found, FrameType):
-            inside, region = len(modules), found
+def _callers(frame: FrameType | None) -> Callers:
+    innermost_first: list[weakref.ref[Any]] = []
+    checkpoint_frame = None
+    inside_checkpoint = 0
+    for caller in module_calls.running(frame):
+        if isinstance(caller, FrameType):
+            checkpoint_frame = caller
+            inside_checkpoint = len(innermost_first)
         else:
-            modules.append(found)
-    if region is None:
-        return Callers(tuple(modules[::-1]))
-    return Callers(tuple(modules[::-1]), len(modules) - inside, stacks.caller(region)[0])
+            innermost_first.append(caller)
+    modules = tuple(reversed(innermost_first))
+    if checkpoint_frame is None:
+        return Callers(modules)
+    region, _ = stacks.caller(checkpoint_frame)
+    return Callers(modules, len(modules) - inside_checkpoint, region)

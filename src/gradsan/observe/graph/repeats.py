@@ -1,7 +1,11 @@
-"""Recording less in a loop that repeats. A call that has always made the same nodes is recorded by its first alone.
+"""Recording less in a loop that repeats.
 
-PyTorch numbers nodes in the order in which it makes them, so the others are known by their numbers. The called
-frame carries an object whose death says that the call has returned. The loop's own lines are always recorded.
+A call that has always made the same nodes is recorded by its first node alone. PyTorch numbers
+nodes in the order in which it makes them, so the others are known by their numbers. The loop's own
+lines are always recorded.
+
+Python has no cheap way to tell when a call returns. So the called frame is given an object to
+carry, and the death of that object switches the recording on again.
 """
 
 import inspect
@@ -11,7 +15,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
-from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
 
@@ -25,8 +28,9 @@ from gradsan.observe.graph.templates import Callee, Template
 from gradsan.observe.sampler import Sampler
 
 SHORTEST = 6
-"""With fewer nodes, switching costs more than it saves."""
-_AGREEMENTS, _MOST_PLACES = 2, 5000
+"""With fewer nodes, switching the recording off and on costs more than it saves."""
+_RUNS_TO_TRUST = 2
+_MOST_PLACES = 5000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -34,168 +38,247 @@ def _ignore(*event: object) -> None:
     """Stands as a frame's trace function, which nothing calls unless a debugger starts."""
 
 
+class _FollowedCall:
+    """One run of a callee, from its first node until it is settled."""
+
+    __slots__ = ("callee", "caller_place", "first_place", "first_record", "on_return", "start")
+    callee: Callee
+    caller_place: int
+    first_place: int
+    """The place in the user's code that made its first node."""
+    first_record: weakref.ref[Record]
+    on_return: object
+    """A weak reference whose callback runs when the call returns."""
+    start: int
+    """The sequence number of its first node."""
+
+
 class RepeatedCalls:
     def __init__(self, history: History, sampler: Sampler, count: Callable[[int], Span]) -> None:
         """`count` is told how many nodes went unrecorded, and gives their span."""
-        self.history, self.sampler, self.count = history, sampler, count
+        self.history = history
+        self.sampler = sampler
+        self.count = count
         self.open: set[int] = set()
-        """The places whose calls are not taken as a whole: they lead to a backward call, or do not repeat."""
-        self.starts: dict[int, dict[int, Callee]] = {}
-        """The calls that may go unrecorded, by the place of their first node and then by their own."""
-        self.current: tuple[int, int, int, Callee, weakref.ref[Record], object] | None = None
+        """Places whose calls are looked into: they lead to a backward call, or do not repeat."""
+        self.skippable: dict[int, dict[int, Callee]] = {}
+        """The calls that may go unrecorded, by their first place and then by their caller's."""
+        self.current: _FollowedCall | None = None
         self.learning: Template | None = None
+        """What the current call has made so far, if that is being recorded."""
         self._callees: dict[tuple[int, int], Callee] = {}
-        self._closed: set[int] = set()
+        self._never_skipped: set[int] = set()
         self._unnamed: list[tuple[int, Template]] = []
-        self._last_skipped: dict[Callee, int] = {}
+        """Templates that do not know their ops yet, each with its first sequence number."""
+        self._last_skipped_span: dict[Callee, int] = {}
         self._returns: list[tuple[int, tuple[CodeType, int], object]] = []
+        """The next sequence number and the caller's place, when the current call returned."""
         self._caller: list[FrameType] = []
         self._origins = Origins()
 
     def use(self, origins: Origins, undo: ExitStack) -> None:
+        self._origins = origins
         # The finalizer is built of builtins alone. In Python code a signal's handler could run, and
-        # what it raises, such as KeyboardInterrupt, would be swallowed.
-        # It must not look for the running frame either: sys._getframe() crashes there on Python 3.13.
-        places = map(attrgetter("f_code", "f_lasti"), iter(self._caller.pop, None))
-        returns = zip(iter(next_sequence, None), places, origins.resuming, strict=False)
-        self._origins, self._on_return = origins, partial(next, map(self._returns.append, returns))
-        undo.callback(
-            setattr, self, "current", None
-        )  # after the watch, a finalizer must not switch anything on
+        # what it raises, such as KeyboardInterrupt, would be swallowed. Nor may it look for the
+        # running frame: sys._getframe() crashes in a finalizer on Python 3.13.
+        sequences = iter(next_sequence, None)
+        callers = iter(self._caller.pop, None)
+        places = map(attrgetter("f_code", "f_lasti"), callers)
+        returns = zip(sequences, places, origins.resuming, strict=False)
+        self._on_return = partial(next, map(self._returns.append, returns))
+        # A frame may outlive the watch, and its finalizer must not switch anomaly mode on then.
+        undo.callback(setattr, self, "current", None)
         undo.callback(self._caller.clear)
 
-    def skip(self, frame: Any, first: int, record: Record) -> bool:
-        """For a node whose place is among the starts. True if the recording is off until its call returns."""
+    def skip(self, frame: Any, first_place: int, record: Record) -> bool:
+        """For a node that may be the first of a repeated call. True if the rest go unrecorded."""
         if self._returns:
             self.end()
-        callees, threads = self.starts.get(first, {}), self.sampler.threads
-        while (caller := frame.f_back) is not None and (
-            place := (id(caller.f_code) << 16) + caller.f_lasti
-        ) not in callees:
+        threads = self.sampler.threads
+        threads.add_current()
+        callees = self.skippable.get(first_place, {})
+        while True:
+            caller = frame.f_back
+            if caller is None:
+                return False
+            caller_place = (id(caller.f_code) << 16) + caller.f_lasti  # as stacks.place_of()
+            if caller_place in callees:
+                break
             frame = caller
-        threads.add(get_ident())
-        if caller is None or self.current or len(threads) > 1 or frame.f_trace or sys.gettrace():
+        if self.current or not threads.is_single or _is_debugged(frame):
             return False
         if not self._origins.pause():
             return False
-        self._follow(frame, first, place, callees[place], record)
+        self._follow(frame, first_place, caller_place, callees[caller_place], record)
         unsettled.add(self.end)
         return True
 
-    def _follow(self, frame: Any, first: int, place: int, callee: Callee, record: Record) -> None:
-        frame.f_trace = carried = partial(_ignore)
-        on_return = weakref.ref(carried, self._on_return)
-        self.current = (first, place, next_sequence() - 1, callee, weakref.ref(record), on_return)
+    def _follow(
+        self, frame: Any, first_place: int, caller_place: int, callee: Callee, record: Record
+    ) -> None:
+        carried = partial(_ignore)
+        frame.f_trace = carried
+        call = _FollowedCall()
+        call.callee = callee
+        call.caller_place = caller_place
+        call.first_place = first_place
+        call.first_record = weakref.ref(record)
+        call.on_return = weakref.ref(carried, self._on_return)
+        call.start = next_sequence() - 1
+        self.current = call
         self._caller[:] = [frame.f_back]
 
-    def learn(self, frame: FrameType, first: int, record: Record) -> None:
+    def learn(self, frame: FrameType, place: int, record: Record) -> None:
         """For each node that is recorded with its whole stack."""
         if self._returns:
             self.end()
         if self.current is None:
-            self._begin_learning(frame, first, record)
+            self._begin_learning(frame, place, record)
         if self.learning and self.current:
-            self.learning.stacks.setdefault(next_sequence() - 1 - self.current[2], record.stack)
+            offset = next_sequence() - 1 - self.current.start
+            self.learning.stacks.setdefault(offset, record.stack)
 
-    def _begin_learning(self, innermost: FrameType, first: int, record: Record) -> None:
+    def _begin_learning(self, innermost: FrameType, first_place: int, record: Record) -> None:
+        caller, *called = self._frames_from_loop(innermost)
+        caller_place = stacks.place_of(caller)
+        if not called or caller_place in self._never_skipped:
+            return
+        if len(self._callees) > _MOST_PLACES or not _can_follow(called[0]):
+            return
+        new = Callee(_entry_path(caller_place, called))
+        callee = self._callees.setdefault((first_place, caller_place), new)
+        self._follow(called[0], first_place, caller_place, callee, record)
+        self.learning = Template()
+
+    def _frames_from_loop(self, innermost: FrameType) -> list[FrameType]:
+        """Outermost first, from the first frame that stands at a place which is not open."""
         frames = [innermost]
         while (above := frames[-1].f_back) is not None:
             frames.append(above)
         while len(frames) > 1 and stacks.place_of(frames[-1]) in self.open:
             frames.pop()
-        caller = frames.pop()
-        if (
-            not frames
-            or (place := stacks.place_of(caller)) in self._closed
-            or len(self._callees) > _MOST_PLACES
-        ):
-            return
-        frame = frames[-1]
-        is_ours = frame.f_globals.get("__name__", "").startswith("gradsan.")
-        if (
-            is_ours
-            or frame.f_code.co_flags & _RESUMABLE
-            or frame.f_trace
-            or sys.gettrace()
-            or not next_sequence()
-        ):
-            return
-        own = next(
-            (i for i, one in enumerate(reversed(frames)) if stacks.is_users_frame(one)), None
-        )
-        way_in = [] if own is None else [place, *map(stacks.place_of, frames[::-1][:own])]
-        self._follow(
-            frame, first, place, self._callees.setdefault((first, place), Callee(way_in)), record
-        )
-        self.learning = Template()
+        return frames[::-1]
 
     def end(self) -> None:
-        """Settles the last call, and cuts it short if it is open: a traceback may keep its frame for long."""
-        if self.current is None:
+        """Settles the current call. One that has not returned is cut short.
+
+        It may have raised, and a traceback can keep its frame alive for long.
+        """
+        call = self.current
+        if call is None:
             return
-        (first, place, start, callee, record), self.current = self.current[:5], None
+        self.current = None
+        call.on_return = None
         if self._returns:
             stop, (code, instruction), _ = self._returns.pop()
-            in_time = (id(code) << 16) + instruction == place
+            # If the caller has moved on, the frame was kept, and later nodes are counted in.
+            is_exact = (id(code) << 16) + instruction == call.caller_place
         else:
-            self._caller.clear()
-            next(self._origins.resuming)
-            stop, in_time = next_sequence(), place in stacks.key_of(sys._getframe())  # noqa: SLF001
-            callee.is_irregular |= in_time and not self.learning
-            in_time &= not self.learning  # only a part of it has been seen
+            stop = next_sequence()
+            is_exact = self._cut_short(call)
         if self.learning:
-            learned, self.learning, learned.length = self.learning, None, stop - start
-            if in_time and len(learned.stacks) * 2 > learned.length:
-                self._add(first, place, start, callee, learned)
-            return
-        span = self.count(stop - start - 1)
-        note_gap(span, (start, stop, callee, in_time))
-        self._last_skipped[callee] = span.index
-        if not in_time or stop - start not in callee.templates:
+            self._end_learning(call, self.learning, stop, is_exact=is_exact)
+        else:
+            self._end_skipping(call, stop, is_exact=is_exact)
+
+    def _cut_short(self, call: _FollowedCall) -> bool:
+        """Whether all nodes so far are known to be the call's own."""
+        self._caller.clear()
+        next(self._origins.resuming)
+        if self.learning:  # a part of a call is no template
+            return False
+        is_running = call.caller_place in stacks.key_of(sys._getframe())  # noqa: SLF001
+        if is_running:
+            call.callee.is_irregular = True
+        return is_running
+
+    def _end_skipping(self, call: _FollowedCall, stop: int, *, is_exact: bool) -> None:
+        callee = call.callee
+        length = stop - call.start
+        span = self.count(length - 1)
+        note_gap(span, (call.start, stop, callee, is_exact))
+        self._last_skipped_span[callee] = span.index
+        if not is_exact or length not in callee.templates:
             callee.is_irregular = True
             self.sampler.note_novelty()
-        if (
-            callee.is_irregular or record() is None
-        ):  # a span is known to live only by its recorded nodes
+        # Leaks are counted by recorded nodes, so the first node has to live as long as the rest.
+        if call.first_record() is None:
             callee.is_irregular = True
-            self.starts.get(first, {}).pop(place, None)
+        if callee.is_irregular:
+            self.skippable.get(call.first_place, {}).pop(call.caller_place, None)
 
-    def _add(self, first: int, place: int, start: int, callee: Callee, learned: Template) -> None:
-        was_odd = callee.is_irregular
-        if (
-            not callee.way_in and len(learned.lines) > 1
-        ):  # a library's call, with code of the user's under it
-            callee.way_in = [place]
-        self._unnamed = [*self._unnamed[-_MOST_PLACES:], (start, callee.learn(learned))]
-        self.starts.get(first, {}).pop(place, None)
-        if not self.starts.get(first):
-            self.starts.pop(first, None)
-        if callee.is_irregular and callee.way_in and (was_odd or callee.is_full):
-            self.open.update(callee.way_in)  # what it calls in turn may still repeat
-        elif callee.is_full or (
-            callee.agreements >= _AGREEMENTS and max(callee.templates) < SHORTEST
-        ):
-            self._closed.add(place)
-        elif callee.agreements >= _AGREEMENTS and not callee.is_irregular and callee.usual.names:
-            self.starts.setdefault(first, {})[place] = callee
+    def _end_learning(
+        self, call: _FollowedCall, template: Template, stop: int, *, is_exact: bool
+    ) -> None:
+        self.learning = None
+        template.length = stop - call.start
+        is_mostly_known = 2 * len(template.stacks) > template.length
+        if not (is_exact and is_mostly_known):
+            return
+        callee = call.callee
+        was_irregular = callee.is_irregular
+        if not callee.entry_path and len(template.lines) > 1:  # a library calls the user's code
+            callee.entry_path = [call.caller_place]
+        del self._unnamed[:-_MOST_PLACES]
+        self._unnamed.append((call.start, callee.learn(template)))
+        self._decide_whether_to_skip(call, was_irregular=was_irregular)
+
+    def _decide_whether_to_skip(self, call: _FollowedCall, *, was_irregular: bool) -> None:
+        callee = call.callee
+        callees = self.skippable.pop(call.first_place, {})
+        callees.pop(call.caller_place, None)
+        has_run_enough = callee.runs >= _RUNS_TO_TRUST
+        is_short = has_run_enough and max(callee.templates) < SHORTEST
+        if callee.entry_path and (was_irregular or callee.is_full):
+            self.open.update(callee.entry_path)  # what it calls in turn may still repeat
+        elif callee.is_full or is_short:
+            self._never_skipped.add(call.caller_place)
+        elif has_run_enough and not callee.is_irregular and callee.usual.names:
+            callees[call.caller_place] = callee
+        if callees:
+            self.skippable[call.first_place] = callees
 
     def name_nodes(self, walked: Iterable[LiveNode]) -> None:
-        """The callback is not told a node's op, so templates get theirs from the walk that follows."""
-        unnamed, self._unnamed = [pair for pair in self._unnamed if not pair[1].names], []
-        names = {nodes.sequence(node): node.name() for node in walked} if unnamed else {}
+        """PyTorch does not tell the op of a new node, so templates get theirs from the next walk."""
+        unnamed = [(start, template) for start, template in self._unnamed if not template.names]
+        self._unnamed = []
+        if not unnamed:
+            return
+        names = {nodes.sequence(node): node.name() for node in walked}
         for start, template in unnamed:
-            template.names = {
-                offset: names[start + offset]
-                for offset in template.stacks
-                if start + offset in names
-            }
+            template.names = {}
+            for offset in template.stacks:
+                if start + offset in names:
+                    template.names[offset] = names[start + offset]
 
     def settle(self) -> None:
         """Tells the history which lines the unrecorded calls have run."""
         self.end()
         last_made = self.history.last_made
-        while self._last_skipped:
-            callee, index = self._last_skipped.popitem()
-            last_made.update(
-                {stack: max(index, last_made.get(stack, 0)) for stack in callee.usual.lines}
-            )
+        while self._last_skipped_span:
+            callee, index = self._last_skipped_span.popitem()
+            for stack in callee.usual.lines:
+                last_made[stack] = max(index, last_made.get(stack, 0))
+
+
+def _is_debugged(frame: FrameType) -> bool:
+    """A debugger needs the frame's trace function for itself."""
+    return bool(frame.f_trace or sys.gettrace())
+
+
+def _can_follow(frame: FrameType) -> bool:
+    if frame.f_globals.get("__name__", "").startswith("gradsan."):
+        return False
+    if frame.f_code.co_flags & _RESUMABLE:  # a generator's frame lives on after it yields
+        return False
+    has_sequence_numbers = next_sequence() > 0
+    return has_sequence_numbers and not _is_debugged(frame)
+
+
+def _entry_path(caller_place: int, called: list[FrameType]) -> list[int]:
+    path = [caller_place]
+    for frame in called:
+        if stacks.is_users_frame(frame):
+            return path
+        path.append(stacks.place_of(frame))
+    return []

@@ -92,7 +92,9 @@ class Verifier:
             found = finite_differences.compare(run, arguments)
         if found:
             self._decided.add(function)
-            self.emit(WrongGradient(functions.describe(function), stacks.caller(frame)[0], *found))
+            self.emit(
+                WrongGradient(functions.describe(function), stacks.users_stack(frame), *found)
+            )
 
 
 def _has_state(routine: Any) -> bool:

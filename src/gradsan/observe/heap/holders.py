@@ -1,4 +1,4 @@
-"""The search for who holds tensors: breadth first from the user's frames and modules, within a budget."""
+"""The search for who holds tensors: breadth first from the user's frames and modules, within a limits."""
 
 import sys
 import time
@@ -29,7 +29,7 @@ from gradsan.observe.heap.members import (
 from gradsan.source.ownership import users_modules
 
 
-class Budget(NamedTuple):
+class Limits(NamedTuple):
     objects: int
     seconds: float
     items: int
@@ -38,15 +38,15 @@ class Budget(NamedTuple):
     """Of the modules directly inside one module."""
 
 
-GLANCE = Budget(1500, 0.02, 8, 128)
+ROUTINE = Limits(1500, 0.02, 8, 128)
 """For the routine checks of a healthy run."""
-BRIEF = Budget(250, 0.004, 8, 128)
+BRIEF = Limits(250, 0.004, 8, 128)
 """The same where glances keep running out, as in a large test suite. It begins with the local variables."""
-TICK = Budget(6000, 0.03, 64, 256)
+TICK = Limits(6000, 0.03, 64, 256)
 """For a look at what a long forward pass keeps."""
-QUESTION = Budget(20_000, 0.05, 32)
+QUESTION = Limits(20_000, 0.05, 32)
 """For the names in an answer of the engine."""
-FULL = Budget(300_000, 0.5, 256)
+FULL = Limits(300_000, 0.5, 256)
 """For a finding."""
 _LONG_QUEUE = 1000
 """A deque that may grow to this length is a replay buffer, and not a window of recent values."""
@@ -151,20 +151,20 @@ def _part_of_module(access: Any, label: str) -> Part:
 
 
 def search(
-    frames: list[FrameType], budget: Budget, *, libraries: bool = False, extra: Iterable[Link] = ()
+    frames: list[FrameType], limits: Limits, *, libraries: bool = False, extra: Iterable[Link] = ()
 ) -> Heap:
-    queue = deque([*extra, *_roots(frames, budget is FULL)])
+    queue = deque([*extra, *_roots(frames, limits is FULL)])
     later: deque[Link] = deque(_library_roots() if libraries else ())
-    while budget is BRIEF and queue and queue[-1].frame is None:
+    while limits is BRIEF and queue and queue[-1].frame is None:
         later.appendleft(queue.pop())
     heap = Heap([], {}, frames, gave_up=False)
-    deadline, left = time.thread_time() + budget.seconds, budget.objects
+    deadline, left = time.thread_time() + limits.seconds, limits.objects
     cut_short: list[Link] = []
     turns = count()
 
     def expand(link: Link, most: int) -> int:
         try:
-            found = members(link.value, most, budget.layers)
+            found = members(link.value, most, limits.layers)
         except (
             Exception
         ):  # another thread changed it, or it is too odd to read; the search can do without
@@ -180,7 +180,7 @@ def search(
                     queue.append(Link(item, access, label, link))
         return len(found)
 
-    while queue or later or (cut_short and budget is FULL):
+    while queue or later or (cut_short and limits is FULL):
         # CPU time, so that a busy machine does not change what is found. Reading that clock is slow.
         if left <= 0 or (next(turns) % 64 == 63 and time.thread_time() > deadline):
             heap.gave_up = True
@@ -199,8 +199,8 @@ def search(
             )  # never its .grad: reading that while another thread sets it crashes
         elif id(value) not in heap.visited:
             heap.visited[id(value)] = link
-            left -= expand(link, budget.items) // 8
-            if length(value) > budget.items:
+            left -= expand(link, limits.items) // 8
+            if length(value) > limits.items:
                 cut_short.append(link)
     return heap
 

@@ -57,7 +57,7 @@ class ChecksumProbe(Probe):
             and distributed.is_initialized()
             and distributed.get_world_size() > 1
         )
-        if self._undo and has_ranks and self.recorder.sampler.is_single_threaded:
+        if self._undo and has_ranks and self.recorder.sampler.threads.is_single:
             undo, self._undo = self._undo, None
             self._ranks = distributed.get_rank(), distributed.get_world_size()
             optimizers.observe(self, undo)

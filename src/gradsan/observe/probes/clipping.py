@@ -44,12 +44,12 @@ class ClipProbe(Probe):
         is_walked = not calls or (
             calls[-1].index + 1 == self.history.begun and calls[-1].was_walked
         )
-        if not (is_walked and self.recorder.sampler.is_single_threaded) or compiler.is_tracing():
+        if not (is_walked and self.recorder.sampler.threads.is_single) or compiler.is_tracing():
             return None
         given = arguments[0] if arguments else options.get("parameters")
         limit = arguments[1] if len(arguments) > 1 else options.get(limit_name)
         clip = Clip(
-            stacks.caller(frame)[0],
+            stacks.users_stack(frame),
             self.history.begun,
             float(limit) if isinstance(limit, int | float) else None,
             by_norm=limit_name == "max_norm",

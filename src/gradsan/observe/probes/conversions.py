@@ -35,7 +35,7 @@ class ConversionProbe(Probe):
     ) -> Afterwards | None:
         if not arguments:
             return None
-        return partial(self._end, _forms(arguments[0]), stacks.caller(frame)[0])
+        return partial(self._end, _forms(arguments[0]), stacks.users_stack(frame))
 
     def _end(self, before: Forms, stack: Stack, module: nn.Module) -> None:
         changed = {leaf for leaf, form in _forms(module).items() if before.get(leaf, form) != form}

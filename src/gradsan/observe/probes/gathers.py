@@ -13,7 +13,7 @@ from gradsan.model.events import Cut, Sources
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.probes.base import Probe
 from gradsan.observe.trace.operands import PLAIN
-from gradsan.observe.trace.provenance import leaves_under, way_down
+from gradsan.observe.trace.provenance import leaves_under, path_down
 
 _PARAMETERS = {
     "all_gather": ("tensor_list", "tensor"),
@@ -48,7 +48,7 @@ class GatherProbe(Probe):
         def end(result: object) -> None:
             reader = self.recorder.tracer.ops
             cut = reader.cut("gather", name, leaves_under([local]), frame)
-            cut.way = way_down(local, Numbering(self.history))
+            cut.way = path_down(local, Numbering(self.history))
             cut.terms |= {cut.way[0].sequence}
             for output in outputs if isinstance(outputs, list) else [outputs]:
                 if isinstance(output, torch.Tensor):

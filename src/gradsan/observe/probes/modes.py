@@ -42,7 +42,7 @@ class ModeProbe(Probe):
     def _eval_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> None:
         if not arguments or compiler.is_tracing():
             return
-        model, stack = arguments[0], stacks.caller(frame)[0]
+        model, stack = arguments[0], stacks.users_stack(frame)
         known = self._switched.get(id(model))
         earlier = known.mode if known and known.model() is model else None
         if earlier and earlier.stack[:1] == stack[:1]:
@@ -59,8 +59,8 @@ class ModeProbe(Probe):
             self._peeks[stack[:1]] += 1
             self._ops_left = _PEEKED_OPS
             self.recorder.settle()
-            self.recorder.tracer.peek(self.guarded(partial(self._op_begins, id(model))))
-            self.recorder.sampler.walk_in(self.history.step + 1)
+            self.recorder.tracer.hook_ops(self.guarded(partial(self._op_begins, id(model))))
+            self.recorder.sampler.schedule.walk_in(self.history.step + 1)
 
     def _first_switch(self, model: nn.Module, stack: Stack, earlier: EvalMode | None) -> EvalMode:
         leaves = frozenset(
@@ -87,7 +87,7 @@ class ModeProbe(Probe):
     ) -> None:
         self._ops_left -= 1
         if self._ops_left < 0 or identity not in self._switched:
-            self.recorder.tracer.end_peek()
+            self.recorder.tracer.unhook_ops()
             return
         if not torch.is_grad_enabled():
             self._note_validation(arguments, frame)
@@ -123,7 +123,7 @@ class ModeProbe(Probe):
         elif name in _DROPOUTS and _takes_default(frame):
             way = "default"
         return DropoutInEvalMode(
-            stacks.caller(frame)[0], type(module).__name__, rate, way, switched.mode
+            stacks.users_stack(frame), type(module).__name__, rate, way, switched.mode
         )
 
     def after_walk(self, backward: Backward) -> None:

@@ -62,7 +62,7 @@ class OwnCheckpointProbe(Probe):
         ):
             self._functions.add(function)
             self.intercept(self._undo, [function], "forward", self._forward_begins)
-            self.recorder.sampler.walk_in(self.history.step + 1)
+            self.recorder.sampler.schedule.walk_in(self.history.step + 1)
         first, second = self._first_runs.pop(node, None), _sample_of_first(backward.request.outputs)
         if first and second is not None and second.shape == first.output.shape:
             self._in_this_call.append((differ(first.output, second), first.stack))
@@ -85,7 +85,7 @@ class OwnCheckpointProbe(Probe):
             return None
         self._runs_left -= 1
         return partial(
-            self._forward_ends, arguments[0], _generator_states(), stacks.caller(frame)[0]
+            self._forward_ends, arguments[0], _generator_states(), stacks.users_stack(frame)
         )
 
     def _forward_ends(self, node: object, chance: _States, stack: Stack, outputs: Any) -> None:

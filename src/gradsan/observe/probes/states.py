@@ -54,7 +54,7 @@ class StateProbe(Probe):
             len(arguments) != 1 or options or compiler.is_tracing()
         ):  # PyTorch passes options for each inner module
             return None
-        return partial(self._note_state, arguments[0], stacks.caller(frame)[0])
+        return partial(self._note_state, arguments[0], stacks.users_stack(frame))
 
     def _note_state(self, model: nn.Module, stack: Stack, state: Any) -> None:
         trained = (pair for pair in nn.Module.named_parameters(model) if pair[1].requires_grad)
@@ -104,7 +104,7 @@ class StateProbe(Probe):
     ) -> None:
         self.emit(
             LiveStateUsed(
-                taken.stack, taken.step, self._times[taken.stack], stacks.caller(frame)[0], use
+                taken.stack, taken.step, self._times[taken.stack], stacks.users_stack(frame), use
             )
         )
 

@@ -59,7 +59,7 @@ class UnseenWriteProbe(Probe):
         # A library that shards or offloads weights puts them back while backward runs.
         stack, library = stacks.caller(sys._getframe())  # noqa: SLF001
         if (
-            self.recorder.sampler.is_single_threaded
+            self.recorder.sampler.threads.is_single
             and tensor.is_floating_point()
             and library is None
         ):

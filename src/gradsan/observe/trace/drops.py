@@ -1,8 +1,11 @@
-"""Sees whether a function lets go of a result, or hands it to its caller. The trace cannot see a return."""
+"""Sees whether a function lets go of a result, or hands it to its caller.
+
+The trace cannot see a return. But it can see where the result dies.
+"""
 
 import sys
 import weakref
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -21,9 +24,11 @@ class DropWatch:
         self._watched: dict[int, weakref.ref[torch.Tensor]] = {}
 
     def watch(self, result: torch.Tensor, use: Use, frame: FrameType) -> None:
-        """A library's model may compute more than its caller wants, so only the user's own functions count."""
         maker = _outside_torch(frame)
-        if maker is None or not stacks.is_users_frame(maker) or len(self._watched) > _MOST_WATCHED:
+        # A library's model may compute more than its caller wants, which is no mistake.
+        if maker is None or not stacks.is_users_frame(maker):
+            return
+        if len(self._watched) > _MOST_WATCHED:
             return
         identity = id(result)
         code = maker.f_code
@@ -31,18 +36,22 @@ class DropWatch:
 
         def died(_: object) -> None:
             self._watched.pop(identity, None)
-            here = sys._getframe().f_back  # noqa: SLF001
-            # A function's variables die after its frame has gone, while its caller still stands at the call.
-            is_returning = stacks.key_of(here) == callers
-            is_inside = (
-                here is not None and here.f_code is code and stacks.key_of(here.f_back) == callers
-            )
+            running = sys._getframe().f_back  # noqa: SLF001
             is_same_run = self._history.begun == use.before or code.co_name == "<module>"
-            if (is_returning or is_inside) and is_same_run:
+            if is_same_run and _is_in_call(running, code, callers):
                 self._history.trace.append(Dropped(use.stack, use, before=self._history.begun))
 
         compiler.hide(died)
         self._watched[identity] = weakref.ref(result, died)
+
+
+def _is_in_call(running: FrameType | None, code: CodeType, callers: tuple[int, ...]) -> bool:
+    # A function's variables die after its frame has gone, while its caller stands at the call.
+    if stacks.key_of(running) == callers:
+        return True
+    if running is None or running.f_code is not code:
+        return False
+    return stacks.key_of(running.f_back) == callers
 
 
 def _outside_torch(frame: FrameType | None) -> FrameType | None:

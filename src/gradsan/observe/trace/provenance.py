@@ -1,177 +1,128 @@
 """Which cuts a value without a graph comes from.
 
-The answer is kept with the value's memory, so that it holds for all views and survives writes into a part. A Python
-float or an array cannot carry it: a float is known again by its identity, and anything else is a guess.
+The answer is kept with the value's memory, so that it holds for all views and survives a write into
+a part. A Python float or an array cannot carry it. A float is known again by its identity, and
+anything else is a guess.
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from gradsan._torch import nodes
-from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
-from gradsan.model.events import Sources, Waypoint
-from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, op_of
-from gradsan.observe.graph.numbering import Numbering
-from gradsan.observe.graph.records import record_of
-
-MOST_CUTS = 12
-_MOST_NUMBERS, _MOST_NODES = 2000, 50_000
-_MOST_TERMS = 24
-_SCALES = LINEAR_OPS | VIEW_OPS | {"Mul", "Div"}
-_OPTIONS = (torch.dtype, torch.device, str, type(None))
-_LEAVES = "gradsan.leaves"
-
+from gradsan.model.events import Cut, Sources
 
 UNKNOWN = Sources()
+_MOST_CUTS = 12
+_MOST_NUMBERS = 2000
+_FIRST_PRUNING = 1000
+_OPTIONS = (torch.dtype, torch.device, str, type(None))
+"""The types of the arguments that say how to make a tensor, and are not its data."""
 
 
 def merged(sources: list[Sources]) -> Sources:
-    """In the order of the operands, since the prediction comes first in a loss and the target second."""
+    """It keeps the order of the operands, since a loss takes the prediction before the target."""
     if not sources:
         return UNKNOWN
     if sources.count(sources[0]) == len(sources):
         return sources[0]
-    cuts, guessed = (
-        dict.fromkeys(cut for one in part for cut in one) for part in zip(*sources, strict=True)
-    )
-    return Sources(tuple(cuts)[:MOST_CUTS], tuple(guessed)[:MOST_CUTS])
+    cuts: list[Cut] = []
+    guessed: list[Cut] = []
+    for source in sources:
+        cuts += source.cuts
+        guessed += source.guessed
+    return Sources(_first_distinct(cuts), _first_distinct(guessed))
 
 
-def _is_whole(value: object) -> bool:
-    return (
-        type(value) is int or type(value) is bool or (type(value) is float and value.is_integer())
-    )
+def _first_distinct(cuts: list[Cut]) -> tuple[Cut, ...]:
+    return tuple(dict.fromkeys(cuts))[:_MOST_CUTS]
+
+
+def _is_whole_number(value: object) -> bool:
+    if type(value) is float:
+        return value.is_integer()
+    return type(value) is int or type(value) is bool
 
 
 class Provenance:
     def __init__(self) -> None:
         self._by_memory: dict[int, tuple[weakref.ref[torch.UntypedStorage], Sources]] = {}
         self._by_number: dict[int, tuple[float, Sources]] = {}
-        self._last_escape = self._last_array = UNKNOWN
-        self._prune_at = 1000
+        """Each entry holds its float, so that no other object can get the same id."""
+        self._last_conversion = UNKNOWN
+        """The guess for new data: the value that was last converted to Python or NumPy."""
+        self._last_array = UNKNOWN
+        self._prune_at = _FIRST_PRUNING
 
     def of(self, tensor: torch.Tensor) -> Sources:
-        if not self._by_memory or (memory := nodes.memory_of(tensor)) is None:
+        if not self._by_memory:
             return UNKNOWN
-        if (known := self._by_memory.get(id(memory))) and known[0]() is memory:
+        memory = nodes.memory_of(tensor)
+        if memory is None:
+            return UNKNOWN
+        known = self._by_memory.get(id(memory))
+        if known and known[0]() is memory:
             return known[1]
-        # No mode sees from_numpy(), but its result has memory that is not its own.
-        return (
-            self._last_array
-            if self._last_array is not UNKNOWN and not memory.resizable()
-            else UNKNOWN
-        )
+        # The trace does not see from_numpy(). Its result borrows memory, which cannot be resized.
+        if self._last_array is not UNKNOWN and not memory.resizable():
+            return self._last_array
+        return UNKNOWN
 
     def assign(self, tensor: torch.Tensor, sources: Sources) -> None:
-        if (memory := nodes.memory_of(tensor)) is not None:
+        memory = nodes.memory_of(tensor)
+        if memory is not None:
             self._by_memory[id(memory)] = weakref.ref(memory), sources
         if len(self._by_memory) > self._prune_at:
-            self._by_memory = {
-                key: known for key, known in self._by_memory.items() if known[0]() is not None
-            }
-            self._prune_at = 1000 + 2 * len(self._by_memory)
+            self._forget_dead_memory()
+
+    def _forget_dead_memory(self) -> None:
+        for key, (memory, _) in list(self._by_memory.items()):
+            if memory() is None:
+                del self._by_memory[key]
+        self._prune_at = _FIRST_PRUNING + 2 * len(self._by_memory)
 
     def of_number(self, number: float) -> Sources:
-        return self._by_number.get(id(number), (0, UNKNOWN))[1]
+        known = self._by_number.get(id(number))
+        return known[1] if known else UNKNOWN
 
     def of_data(self, values: Sequence[object]) -> Sources:
         """For the numbers or arrays that a new tensor is made from."""
-        known = [self.of_number(value) for value in values if type(value) is float]
-        if any(map(any, known)):
-            return merged([one for one in known if one is not UNKNOWN])
-        numbers = [value for value in values if not issubclass(type(value), _OPTIONS)]
-        if all(
-            map(_is_whole, numbers)
-        ):  # a constant, as in torch.tensor(0.0), unless an index or a count escaped
-            guessed = tuple(cut for cut in self._last_escape.guessed if cut.reason == "discrete")
-            return Sources((), guessed) if guessed else UNKNOWN
-        return self._last_escape
+        known = []
+        for value in values:
+            if type(value) is float and (sources := self.of_number(value)) is not UNKNOWN:
+                known.append(sources)
+        if any(sources.cuts or sources.guessed for sources in known):
+            return merged(known)
+        data = [value for value in values if not issubclass(type(value), _OPTIONS)]
+        if not all(map(_is_whole_number, data)):
+            return self._last_conversion
+        # Whole numbers are constants, as in torch.tensor(0.0), unless an index was just converted.
+        guessed = tuple(cut for cut in self._last_conversion.guessed if cut.reason == "discrete")
+        return Sources((), guessed) if guessed else UNKNOWN
 
-    def escape(self, value: object, sources: Sources) -> None:
+    def note_conversion(self, value: object, sources: Sources) -> None:
+        """`value` is the Python number, list or array that a tensor with these sources gave."""
+        self._last_conversion = Sources((), sources.cuts + sources.guessed)
         for cut in sources.cuts:
             cut.escaped = True
-            if type(value) is float:
-                cut.total = (cut.total or 0.0) + value
-        self._last_escape = Sources((), sources.cuts + sources.guessed)
         if type(value) is float:
+            for cut in sources.cuts:
+                cut.total = (cut.total or 0.0) + value
             if len(self._by_number) > _MOST_NUMBERS:
                 self._by_number.clear()
             self._by_number[id(value)] = value, sources
         elif type(value) not in (list, int):
-            self._last_array = self._last_escape
+            self._last_array = self._last_conversion
 
-    def forget_escapes(self) -> None:
-        self._last_escape = self._last_array = UNKNOWN
+    def forget_conversions(self) -> None:
+        self._last_conversion = UNKNOWN
+        self._last_array = UNKNOWN
 
     def forget(self) -> None:
         """Values change while nothing is traced, but a frozen parameter stays one."""
         self._by_number.clear()
-        self._by_memory = {
-            key: known
-            for key, known in self._by_memory.items()
-            if [cut.reason for cut in known[1].cuts] == ["frozen"]
-        }
-
-
-def terms_under(tensors: Iterable[torch.Tensor], numbering: Numbering) -> frozenset[float]:
-    """The sequence numbers of their nodes, and of those that these only add up or scale."""
-    found = [node for node in map(nodes.settled_grad_fn, tensors) if node is not None]
-    for node in found:
-        if len(found) < _MOST_TERMS and op_of(node.name()) in _SCALES:
-            below = [other for other, _ in nodes.edges(node) if other is not None]
-            found += below if len(below) == 1 or op_of(node.name()) in LINEAR_OPS else ()
-    return frozenset(
-        numbering.sequence(node) for node in found if type(node) is not ACCUMULATE_GRAD
-    )
-
-
-def way_down(tensor: torch.Tensor, numbering: Numbering) -> tuple[Waypoint, ...]:
-    """Along the operands with the most leaves under them, which leaves_under() has counted."""
-    way, node = list[Waypoint](), nodes.settled_grad_fn(tensor)
-    while node is not None and type(node) is not ACCUMULATE_GRAD and len(way) < _MOST_TERMS:
-        stack = record.stack if (record := record_of(node)) else ()
-        way.append(Waypoint(node.name(), numbering.sequence(node), stack, nodes.output_shape(node)))
-        below = [other for other, _ in nodes.edges(node) if other is not None]
-        node = max(below, key=lambda other: len(other.metadata.get(_LEAVES, ())), default=None)
-    return tuple(way)
-
-
-def leaves_under(tensors: Iterable[torch.Tensor]) -> frozenset[int]:
-    found = []
-    for tensor in tensors:
-        base = nodes.base_of(tensor)
-        node = nodes.settled_grad_fn(tensor) or base.grad_fn  # a view made under no_grad has none
-        found.append(
-            frozenset({id(base if base.requires_grad else tensor)})
-            if node is None
-            else _leaves_under(node)
-        )
-    return _union(found)
-
-
-def _leaves_under(root: LiveNode) -> frozenset[int]:
-    """Kept on each node, so that a cut in every round of a long forward pass walks only what is new."""
-    pending = [root]
-    for _ in range(_MOST_NODES):
-        metadata = (node := pending[-1]).metadata
-        if _LEAVES not in metadata:
-            below = [other for other, _ in nodes.edges(node) if other is not None]
-            if unknown := [other for other in below if _LEAVES not in other.metadata]:
-                pending += unknown
-                continue
-            own = [frozenset({id(node.variable)})] if type(node) is ACCUMULATE_GRAD else []
-            metadata[_LEAVES] = _union(own + [other.metadata[_LEAVES] for other in below])
-        if pending.pop() is root:
-            break
-    found: frozenset[int] = root.metadata.setdefault(_LEAVES, frozenset())
-    return found
-
-
-def _union(sets: list[frozenset[int]]) -> frozenset[int]:
-    """One of them, where it holds all the others, so that a chain of nodes shares one set."""
-    largest = max(sets, key=len, default=frozenset())
-    return (
-        largest if all(one is largest or one <= largest for one in sets) else largest.union(*sets)
-    )
+        for key, (_, sources) in list(self._by_memory.items()):
+            is_frozen = len(sources.cuts) == 1 and sources.cuts[0].reason == "frozen"
+            if not is_frozen:
+                del self._by_memory[key]

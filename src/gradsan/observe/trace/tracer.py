@@ -1,4 +1,7 @@
-"""Switches the trace on for the steps that the sampler picks. A fault of its own ends the trace, and nothing else."""
+"""Switches the trace on for the steps that the sampler picks.
+
+A fault of its own ends the trace, and nothing else.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,11 +18,14 @@ from gradsan.model.events import Call, RequiresGrad, Sources, Traced, ZeroGrad
 from gradsan.model.history import History
 from gradsan.observe import stacks
 from gradsan.observe.sampler import LARGE_OP, Sampler
-from gradsan.observe.trace.births import Births
+from gradsan.observe.trace.cut_off import leaves_under
 from gradsan.observe.trace.operands import LARGE, PLAIN, Op
 from gradsan.observe.trace.ops import OpReader
-from gradsan.observe.trace.provenance import UNKNOWN, leaves_under
+from gradsan.observe.trace.provenance import UNKNOWN
 from gradsan.observe.weights.ledger import GradientWatch
+
+OpListener = Callable[[str, tuple[Any, ...], dict[str, Any]], object]
+ResultListener = Callable[[str, Op, Any, FrameType], None]
 
 
 class Tracer:
@@ -31,18 +37,20 @@ class Tracer:
         emit: Callable[[Traced], None],
         on_fault: Callable[[], None],
     ) -> None:
-        self.sampler, self._on_fault = sampler, on_fault
+        self.sampler = sampler
+        self._on_fault = on_fault
         self.ops = OpReader(history, gradients, emit)
         self.is_wanted = False
-        self.births: Births | None = None
-        self.listeners: dict[str, Callable[[str, tuple[Any, ...], dict[str, Any]], object]] = {}
+        self.listeners: dict[str, OpListener] = {}
         """By the name of an op. Each is told of it before anything is written, and may not raise."""
+        self.on_every_result: ResultListener | None = None
         self._watch = functions.FunctionWatch(self, skips_before=True)
         self._is_whole = False
+        """Whether the trace has been on since the last backward call, or since training began."""
 
     @property
     def is_on(self) -> bool:
-        return self._watch.is_on and not self._watch.is_for_onlooker
+        return self._watch.is_on and not self._watch.is_for_hook_only
 
     @property
     def met_compiled_code(self) -> bool:
@@ -66,29 +74,30 @@ class Tracer:
                 self._watch.resume()
 
     def install(self) -> None:
-        if module := sys.modules.get(functions.TEST_CASE_MODULE):
-            functions.hide_from_test_case(module)
+        test_case_module = sys.modules.get(functions.TEST_CASE_MODULE)
+        if test_case_module:
+            functions.hide_from_test_case(test_case_module)
         self.start()
 
-    def peek(self, onlooker: functions.Onlooker) -> None:
-        """Shows the onlooker each op, until `end_peek` or the next backward call. That adds nothing to the trace."""
+    def hook_ops(self, hook: functions.OpHook) -> None:
+        """Calls the hook before each op, traced or not, until `unhook_ops` or a backward call."""
         if self.is_wanted and not self._watch.is_on:
-            self.sampler.batch = 0
-            self._watch.is_for_onlooker = self._watch.start()
-        self._watch.onlooker = onlooker
+            self.sampler.calls_to_log = 0
+            self._watch.is_for_hook_only = self._watch.start()
+        self._watch.op_hook = hook
 
-    def end_peek(self) -> None:
-        self._watch.onlooker = None
-        if self._watch.is_for_onlooker:
+    def unhook_ops(self) -> None:
+        self._watch.op_hook = None
+        if self._watch.is_for_hook_only:
             self._watch.stop()
-            self._watch.is_for_onlooker = False
+            self._watch.is_for_hook_only = False
 
     def start(self) -> None:
-        if self.is_wanted and self._watch.start():
-            watch = self._watch
+        watch = self._watch
+        if self.is_wanted and watch.start():
             calls.observe_zero_grad(self._zero_grad_begins, watch.resume, watch.undo)
-        self._watch.resume()
-        self._is_whole = self._watch.is_on
+        watch.resume()
+        self._is_whole = watch.is_on
 
     def stop(self) -> None:
         self._watch.stop()
@@ -97,106 +106,116 @@ class Tracer:
     def begin_anew(self) -> None:
         """Where training is likely to start: at a new optimizer, or a new cell of a notebook."""
         try:
-            self.end_peek()
-            self.sampler.prepare_trace()
+            self.unhook_ops()
+            self.sampler.trace_begins()
             if not self._watch.is_on:
                 self.start()
         except Exception:
             self._give_up()
 
     def backward_begins(self, call: Call) -> None:
-        self.end_peek()
-        call.traced = self._watch.suspend() and self._watch.is_on and self._is_whole
+        self.unhook_ops()
+        was_running = self._watch.suspend()
+        call.traced = was_running and self._watch.is_on and self._is_whole
 
     def backward_ends(self, call: Call, gradients: Any) -> None:
         if not self.is_wanted:
             return
         if not self.sampler.traces_after(call):
-            return self.stop() if self._is_whole else None
+            if self._is_whole:
+                self.stop()
+            return
         self.ops.restart()
         if gradients and not call.accumulates:
             with nodes.unobserved():
-                self.ops.note_gradients(call, gradients, call.stack)
-        return self.start()
+                self.ops.cuts.note_gradients(call, gradients, call.stack)
+        self.start()
 
     def sources_of(self, value: Any) -> Sources:
         return self.ops.provenance.of(value) if type(value) in PLAIN else UNKNOWN
 
     def note_rewrapped(self, call: Call, leaves: list[torch.Tensor]) -> None:
-        found = ((id(leaf), self.sources_of(leaf)) for leaf in leaves if type(leaf) is torch.Tensor)
-        # A cut of the leaf itself shares its memory, and says nothing of where it came from.
-        call.rewrapped = {
-            key: sources
-            for key, sources in found
-            if any(sources) and not any(key in cut.leaves for part in sources for cut in part)
-        }
+        """Notes the leaves that were made from values that were cut off another graph."""
+        call.rewrapped = {}
+        for leaf in leaves:
+            if type(leaf) is not torch.Tensor:
+                continue
+            sources = self.sources_of(leaf)
+            cuts = sources.cuts + sources.guessed
+            # A cut of the leaf itself shares its memory, and says nothing of where it came from.
+            if cuts and not any(id(leaf) in cut.leaves for cut in cuts):
+                call.rewrapped[id(leaf)] = sources
 
     def note_parameter(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
-        if self.is_on and type(data) in PLAIN and not functions.is_transformed():
-            cuts = self.sources_of(data).cuts
-            if data.requires_grad:
-                cuts = (self.ops.cut("rebuild", "Parameter", leaves_under([data]), frame),)
-            if cuts:
-                self.ops.emit(RequiresGrad(stacks.caller(frame)[0], id(parameter), True, cuts))
+        if not self.is_on or type(data) not in PLAIN or functions.is_transformed():
+            return
+        cuts = self.sources_of(data).cuts
+        if data.requires_grad:
+            cuts = (self.ops.cuts.cut("rebuild", "Parameter", leaves_under([data]), frame),)
+        if cuts:
+            self.ops.emit(RequiresGrad(stacks.users_stack(frame), id(parameter), True, cuts))
 
     def before(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Op | None:
         try:
-            self.sampler.ops_left -= 1
-            if self.sampler.ops_left < 0 and not self.sampler.every_step:
+            sampler = self.sampler
+            sampler.ops_left -= 1
+            if sampler.ops_left < 0 and not sampler.every_step:
                 self.stop()
-            elif not functions.is_transformed():
-                with nodes.hidden_from_modes():
-                    if name in self.listeners:
-                        self.listeners[name](name, arguments, options)
-                    op = Op((*arguments, *options.values()) if options else arguments)
-                    if self.sampler.allowance > 0 and op.is_large:
-                        self.sampler.allowance -= LARGE_OP
-                    return op
+                return None
+            if functions.is_transformed():
+                return None
+            with nodes.hidden_from_modes():
+                if name in self.listeners:
+                    self.listeners[name](name, arguments, options)
+                op = Op((*arguments, *options.values()) if options else arguments)
+                if sampler.allowance > 0 and op.is_large:
+                    sampler.allowance -= LARGE_OP
+                return op
         except Exception:
             self._give_up()
-        return None
+            return None
 
     def after(self, name: str, token: Op | tuple[Any, ...], result: Any, frame: FrameType) -> None:
+        """`token` is what `before` gave, or the arguments of a call that cannot have written."""
         try:
             with nodes.hidden_from_modes():
-                op = token if isinstance(token, Op) else self._op_if_eventful(name, token, result)
-                if op:
-                    self.ops.read(name, op, result, frame)
-                if op and self.births:
-                    self.births.read(name, op, result, frame)
+                op: Op | None
+                if isinstance(token, Op):
+                    op = token
+                elif self._reads_quickly(name, token, result):
+                    return
+                else:
+                    op = self.before(name, token, {})
+                if op is None:
+                    return
+                self.ops.read(name, op, result, frame)
+                if self.on_every_result:
+                    self.on_every_result(name, op, result, frame)
         except Exception:
             self._give_up()
 
-    def _op_if_eventful(self, name: str, arguments: tuple[Any, ...], result: Any) -> Op | None:
-        """For a call that wrote nothing, whose operands are therefore as they were."""
+    def _reads_quickly(self, name: str, arguments: tuple[Any, ...], result: Any) -> bool:
         sampler = self.sampler
-        may_pass = sampler.ops_left > 0 and not (self.births or functions.is_transformed())
-        if (
-            not may_pass
-            or name in self.listeners
-            or not arguments
-            or type(arguments[0]) not in PLAIN
-        ):
-            return self.before(name, arguments, {})
-        if not (
-            self.ops.is_uneventful(arguments, result) or self.ops.passes_on(name, arguments, result)
-        ):
-            return self.before(name, arguments, {})
+        if sampler.ops_left <= 0 or self.on_every_result or name in self.listeners:
+            return False
+        if not arguments or type(arguments[0]) not in PLAIN or functions.is_transformed():
+            return False
+        if not self.ops.reads_quickly(name, arguments, result):
+            return False
         sampler.ops_left -= 1
         if sampler.allowance > 0 and arguments[0].numel() > LARGE:
             sampler.allowance -= LARGE_OP
-        return None
+        return True
 
     def _zero_grad_begins(self, owner: Optimizer | torch.nn.Module, frame: FrameType) -> None:
         try:
-            if self._watch.suspend():
-                # Not owner.parameters(), which a subclass may have replaced.
-                cleared = (
-                    parameters_of(owner)
-                    if isinstance(owner, Optimizer)
-                    else torch.nn.Module.parameters(owner)
-                )
-                self.ops.emit(ZeroGrad(stacks.caller(frame)[0], frozenset(map(id, cleared))))
+            if not self._watch.suspend():
+                return
+            if isinstance(owner, Optimizer):
+                cleared = parameters_of(owner)
+            else:
+                cleared = list(torch.nn.Module.parameters(owner))  # a subclass may override it
+            self.ops.emit(ZeroGrad(stacks.users_stack(frame), frozenset(map(id, cleared))))
         except Exception:
             self._give_up()
 

@@ -80,7 +80,7 @@ class Auditor:
             record.walked_version = nodes.version(leaf)
         if call.nested:
             return None
-        if self._look is None and self._sampler.audits(call):
+        if self._look is None and self._sampler.schedule.audits(call):
             self._look = self._ask(reached, with_held=True, wait=False)
             self._audited_step = call.step
         elif (
@@ -161,7 +161,7 @@ class Auditor:
         if look is None:
             return None
         if not look.has_arrived:
-            self._sampler.walk_in(self._history.step + _ANSWER_STEPS)
+            self._sampler.schedule.walk_in(self._history.step + _ANSWER_STEPS)
             return None
         self._look = None
         for asked in look.asked:
@@ -244,7 +244,7 @@ class Auditor:
                 else self._has_changed(tensor, record, is_stepped=is_stepped, wait=wait)
             )
             has_gradient = True
-            if not changed and self._sampler.is_single_threaded:
+            if not changed and self._sampler.threads.is_single:
                 answer = self._gradients.is_nonzero([tensor], unreadable=True, wait=wait)
                 has_gradient = record.has_gradient.update(answer)
         return LeafState(  # by position, which is much the quickest

@@ -141,11 +141,11 @@ class GradientWatch:
 
     def of(self, leaf: torch.Tensor) -> torch.Tensor | None:
         """None also if it must not be read: reading .grad while another thread sets it crashes."""
-        return leaf.grad if leaf.is_leaf and self._sampler.is_single_threaded else None
+        return leaf.grad if leaf.is_leaf and self._sampler.threads.is_single else None
 
     def stamps(self, leaves: Iterable[torch.Tensor]) -> dict[int, Stamp | None]:
         """By the id of each leaf. A gradient that the step under way has cleared keeps the stamp that it had."""
-        if not self._sampler.is_single_threaded:
+        if not self._sampler.threads.is_single:
             return {id(leaf): self._at_step.get(id(leaf)) for leaf in leaves}
         found = nodes.gradient_stamps(leaves)
         if self._at_step:

@@ -42,14 +42,14 @@ class Optimizers:
     def note_group(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The optimizer has just been given a group of parameters."""
         built = self.history.optimizers.setdefault(
-            self.number(optimizer), OptimizerBuilt(stacks.caller(frame)[0])
+            self.number(optimizer), OptimizerBuilt(stacks.users_stack(frame))
         )
         built.step, built.parameters_made = self.history.step, self._parameters_made
 
     def note_parameter(self, parameter: torch.Tensor, frame: FrameType) -> ParameterMade:
         if len(self.history.parameters) > _MOST_PARAMETERS:
             self.history.parameters.clear()
-        stack, is_copy = stacks.caller(frame)[0], frame.f_code.co_name in _COPYING
+        stack, is_copy = stacks.users_stack(frame), frame.f_code.co_name in _COPYING
         made = ParameterMade(
             id(parameter), stack, self._parameters_made, self.history.step, is_copy
         )

@@ -63,6 +63,6 @@ class Reruns:
             if (
                 not self._asked and call.step < 4 * _ANSWER_STEPS
             ):  # later, the next routine walk is soon enough
-                self.sampler.walk_in(call.step + _ANSWER_STEPS)
+                self.sampler.schedule.walk_in(call.step + _ANSWER_STEPS)
             self._asked.append(answer)
         return bool(answer.value)

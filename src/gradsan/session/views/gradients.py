@@ -71,7 +71,7 @@ class GradientView(View):
 
     def _may_read(self) -> bool:
         """If not, the open sample is given up."""
-        if not self.session.recorder.sampler.is_single_threaded:
+        if not self.session.recorder.sampler.threads.is_single:
             self.session.log.notice(
                 "gradients are not read while several threads train, since that could crash"
             )

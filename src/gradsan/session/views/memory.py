@@ -86,7 +86,7 @@ class MemoryView(View):
 
     def _tell(self, seen: LiveContext) -> None:
         if self.peak:
-            read_grad = self.session.recorder.sampler.is_single_threaded
+            read_grad = self.session.recorder.sampler.threads.is_single
             memory.add_training_state(
                 self.peak, models.found(seen.heap), self._optimizers(), read_grad=read_grad
             )

@@ -60,7 +60,7 @@ class Measuring:
 
     def _begin(self, what: str) -> Measure | None:
         step = max(self.history.step, 1)
-        if (step > FIRST_STEPS and step % STRIDE) or len(self.recorder.sampler.threads) > 1:
+        if (step > FIRST_STEPS and step % STRIDE) or not self.recorder.sampler.threads.is_single:
             return None
         self._counts[step] = self._counts.get(step, 0) + 1
         return Measure(step, what) if self._counts[step] <= _MOST_IN_A_STEP else None

@@ -48,7 +48,7 @@ class Trial(Detector):
         self.snapshots = Snapshots(session.recorder, session.fault)
         self.measuring = Measuring(session.recorder, session.fault, self.snapshots)
         if self.orders.forgiving:
-            calls.forgive(self._undo)
+            calls.retain_and_copy_saves(self._undo)
         self.measuring.install(self._undo)
         self.snapshots.install(self._undo)
 

@@ -96,7 +96,7 @@ class Snapshots:
     def _values(self) -> dict[str, Value]:
         if (
             not self.recorder.active
-            or len(self.recorder.sampler.threads) > 1
+            or not self.recorder.sampler.threads.is_single
             or compiler.is_tracing()
         ):
             return {}

@@ -81,7 +81,7 @@ def judge(group: Group, census: Census, graph: Graph, cut_into_loss: set[int]) -
         group.place.in_eval_mode or group.leaves[0].optimizers
     ):  # an optimizer that never steps is for step-order
         return None
-    descent = census.history.descents.get(group.leaves[0].identity)
+    descent = census.history.out_of_place_updates.get(group.leaves[0].identity)
     if descent and not (census.trained or group.has_trained):
         return Fault(group, "not in place", descent)
     position = Position(graph, group.identities, census.trained)

@@ -242,4 +242,4 @@ class Inquiry:
             return True
         if any(one.changed and not one.optimizers & history.stepping for one in leaves.values()):
             return True  # other leaves are trained by hand
-        return leaf.is_parameter and leaf.identity in history.descents
+        return leaf.is_parameter and leaf.identity in history.out_of_place_updates

@@ -1,0 +1,1 @@
+"""Finding the op that first gave a NaN or an infinity."""
