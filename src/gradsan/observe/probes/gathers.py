@@ -12,8 +12,8 @@ from gradsan._torch.wrapping import Afterwards
 from gradsan.model.events import Cut, Sources
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.probes.base import Probe
+from gradsan.observe.trace.cut_off import leaves_under, path_down
 from gradsan.observe.trace.operands import PLAIN
-from gradsan.observe.trace.provenance import leaves_under, path_down
 
 _PARAMETERS = {
     "all_gather": ("tensor_list", "tensor"),
@@ -47,7 +47,7 @@ class GatherProbe(Probe):
 
         def end(result: object) -> None:
             reader = self.recorder.tracer.ops
-            cut = reader.cut("gather", name, leaves_under([local]), frame)
+            cut = reader.cuts.cut("gather", name, leaves_under([local]), frame)
             cut.way = path_down(local, Numbering(self.history))
             cut.terms |= {cut.way[0].sequence}
             for output in outputs if isinstance(outputs, list) else [outputs]:
