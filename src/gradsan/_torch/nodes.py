@@ -188,6 +188,19 @@ def node_of(value: Any) -> LiveNode | None:
         return None
 
 
+def nodes_of(values: Iterable[Any]) -> list[LiveNode]:
+    """The nodes of those values that have one."""
+    return [node for node in map(node_of, values) if node is not None]
+
+
+def without_leaves(some: Iterable[LiveNode]) -> list[LiveNode]:
+    return [node for node in some if type(node) is not ACCUMULATE_GRAD]
+
+
+def inputs_of(node: LiveNode) -> list[LiveNode]:
+    return [other for other, _ in edges(node) if other is not None]
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -195,6 +208,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def settled_grad_fn(tensor: torch.Tensor) -> LiveNode | None:
     """Reading the grad_fn of a view whose base was written to makes a node, so the base's stands in for it."""
     return (base_of(tensor) if version(tensor) else tensor).grad_fn
+
+
+def graph_of(tensor: torch.Tensor) -> LiveNode | None:
+    """The node that made a tensor, or None for a leaf or a constant."""
+    return settled_grad_fn(tensor) if tensor.requires_grad else None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -11,10 +11,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradsan._torch import compiler
-from gradsan._torch.patches import replace
+from gradsan._torch.patches import drop_own_frame, replace
 
 END_OF_JOIN = "_sync_final_model"
-"""With uneven inputs, the ranks make different numbers of updates. This method then gives all the same weights."""
+"""With uneven inputs, ranks make different numbers of updates. This then makes them equal."""
 
 
 def observe(wrapped: Callable[[torch.nn.Module, FrameType], None], undo: ExitStack) -> None:
@@ -32,7 +32,7 @@ def observe(wrapped: Callable[[torch.nn.Module, FrameType], None], undo: ExitSta
 def observe_collective(
     collective: str, sent: Callable[[torch.Tensor], None], undo: ExitStack
 ) -> None:
-    """`sent` gets each tensor that the program itself gives to it. DDP's own sums do not go through Python."""
+    """`sent` gets each tensor that the program gives to it. DDP's own sums bypass Python."""
     original: Callable[..., Any] = getattr(torch.distributed.ProcessGroup, collective)
 
     def observed(self: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
@@ -41,7 +41,7 @@ def observe_collective(
         try:
             return original(self, tensors, *arguments, **options)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_own_frame(error)
             raise
 
     compiler.hide(observed)
@@ -49,19 +49,18 @@ def observe_collective(
 
 
 def sizes_of(wrapper: Any) -> frozenset[int]:
-    """Those of its parameters, and of all of them in one flat tensor. A size of 1 is more often a loss's."""
-    sizes = [one.numel() for one in torch.nn.Module.parameters(wrapper.module) if one.requires_grad]
+    """The sizes of its parameters, and of all in one flat tensor. A size of 1 is mostly a loss."""
+    weights = torch.nn.Module.parameters(wrapper.module)
+    sizes = [weight.numel() for weight in weights if weight.requires_grad]
     return frozenset([*sizes, sum(sizes)]) - {1}
 
 
 def describe(wrapper: Any) -> tuple[dict[int, str], int, int]:
-    """The names of the parameters that it averages, by id and in its own order; its rank; the number of ranks."""
-    named = torch.nn.Module.named_parameters(wrapper.module)
-    names = {
-        id(one): name
-        for name, one in named
-        if one.requires_grad and name not in wrapper.parameters_to_ignore
-    }
+    """The names of the parameters that it averages, in its order; its rank; the number of ranks."""
+    names = {}
+    for name, weight in torch.nn.Module.named_parameters(wrapper.module):
+        if weight.requires_grad and name not in wrapper.parameters_to_ignore:
+            names[id(weight)] = name
     return names, wrapper.process_group.rank(), wrapper.process_group.size()
 
 

@@ -25,14 +25,14 @@ def scale_of(scaler: GradScaler) -> torch.Tensor:
 
 def has_unscaled(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     """A fused optimizer is handed the scale, and divides by it within its step."""
+    if hasattr(optimizer, "grad_scale"):
+        return True
     state = scaler._per_optimizer_states.get(id(optimizer))
-    return hasattr(optimizer, "grad_scale") or (
-        state is not None and state["stage"] is not OptState.READY
-    )
+    return state is not None and state["stage"] is not OptState.READY
 
 
 def has_collapsed(scaler: GradScaler) -> torch.Tensor | bool:
-    """It halves its scale at each step that it skips. No finite gradient overflows at a scale as low as this."""
+    """It halves its scale at each step that it skips. No finite gradient overflows at this one."""
     return scaler._scale is not None and scaler._scale < 2**-10
 
 
@@ -50,7 +50,7 @@ def observe(scaled: Callable[[GradScaler], None], undo: ExitStack) -> None:
 
 
 def observe_steps(around: Callable[[Any], AbstractContextManager[None]], undo: ExitStack) -> None:
-    """`around` gets the optimizer of each GradScaler.step(), also of one that skips the update."""
+    """`around` gets the optimizer of each GradScaler.step(), even one that skips the update."""
     original: Callable[..., Any] = GradScaler.step
 
     @functools.wraps(original)

@@ -10,12 +10,19 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from gradsan._torch import compiler
-from gradsan._torch.patches import hide_from_warnings, replace
+from gradsan._torch.patches import drop_own_frame, hide_from_warnings, replace
 
 Afterwards = Callable[[Any], None]
 """It gets the result, if the call succeeds."""
 Before = Callable[[list[Any], dict[str, Any], FrameType], Afterwards | None]
 """It gets the arguments, which it may replace, and the caller's frame. Neither of the two may raise."""
+
+
+def argument(arguments: list[Any], options: dict[str, Any], position: int, keyword: str) -> Any:
+    """What a call was given, by position or by keyword. None if it was left out."""
+    if position < len(arguments):
+        return arguments[position]
+    return options.get(keyword)
 
 
 def observe(undo: ExitStack, owners: list[Any], name: str, before: Before) -> None:
@@ -31,9 +38,7 @@ def observe(undo: ExitStack, owners: list[Any], name: str, before: Before) -> No
         try:
             result = original(*given, **options)
         except BaseException as error:
-            error.__traceback__ = (
-                error.__traceback__ and error.__traceback__.tb_next
-            )  # without this frame
+            drop_own_frame(error)
             raise
         if afterwards:
             afterwards(result)

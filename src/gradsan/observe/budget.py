@@ -1,7 +1,7 @@
 """How much gradsan may spend on the closer looks that are not needed to keep a promise.
 
-Work is counted in nodes walked and ops traced, and not timed. A program that stays within the free
-amount is therefore watched in the same way on every machine, and a slow machine only earns more looks.
+Work is counted in nodes walked and ops traced, and not timed. So a program that stays within the
+free amount is watched alike on every machine, and a slow machine only earns more looks.
 """
 
 import time

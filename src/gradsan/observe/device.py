@@ -1,15 +1,24 @@
-"""Asking a GPU a question without waiting for it."""
+"""Asking a GPU a question without waiting for it.
+
+The answer is copied into a slot of pinned memory, behind the work that the GPU still has to do.
+The slot says "unanswered" until then, and can be read at any time.
+"""
 
 import os
 import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import torch
 
 from gradsan._torch import nodes
 
-_UNANSWERED, _SLOTS = -1, 1024
+T = TypeVar("T")
+_UNANSWERED = -1
+_SLOTS = 1024
 _buffers: list[torch.Tensor] = []
-"""Never freed: freeing pinned memory records an event on its stream, which would spoil a CUDA graph's capture."""
+"""Never freed: freeing pinned memory records an event, which spoils a CUDA graph's capture."""
 _free_slots: list[torch.Tensor] = []
 _lock = threading.Lock()
 
@@ -34,13 +43,15 @@ def _send(flag: torch.Tensor) -> torch.Tensor:
 
 
 class Answer:
-    """A truth value, or a number from 0 to 127, that a device may still be working out. The CPU's is there at once."""
+    """A truth value, or a number from 0 to 127, that a GPU may still be working out."""
 
     def __init__(self, flag: torch.Tensor | bool, *, wait: bool = False) -> None:
-        self._slot = (
-            _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait else None
-        )
-        self._number = int(flag) if self._slot is None else None
+        self._slot: torch.Tensor | None = None
+        self._number: int | None = None
+        if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait:
+            self._slot = _send(flag)
+        else:
+            self._number = int(flag)
         self._process = os.getpid()  # a forked child does not inherit pinned memory
 
     @property
@@ -53,13 +64,16 @@ class Answer:
         """None until it has arrived."""
         if self._slot is not None and self._process == os.getpid():
             with nodes.unobserved():
-                if (found := int(self._slot)) != _UNANSWERED:
-                    _free_slots.append(self._slot)
-                    self._slot, self._number = None, found
+                number = int(self._slot)
+            if number != _UNANSWERED:
+                _free_slots.append(self._slot)
+                self._slot = None
+                self._number = number
         return self._number
 
 
-YES, NO = Answer(True), Answer(False)
+YES = Answer(True)
+NO = Answer(False)
 
 
 class Question:
@@ -71,16 +85,40 @@ class Question:
         self.value: bool | None = None
         self._unanswered: tuple[Answer, ...] = ()
 
-    def update(self, answer: Answer) -> bool | None:
+    def update(self, newest: Answer) -> bool | None:
         unanswered = []
-        for one in (*self._unanswered, answer):
-            if (value := one.value) is None:
-                unanswered.append(one)
+        for answer in (*self._unanswered, newest):
+            value = answer.value
+            if value is None:
+                unanswered.append(answer)
             else:
                 self.value = value
                 unanswered.clear()  # they are older, and must not replace it
-        del unanswered[
-            1:-1
-        ]  # the oldest stays, or a device that is always behind would never be heard
+        # The oldest stays, or a device that is always behind would never be heard.
+        del unanswered[1:-1]
         self._unanswered = tuple(unanswered)
         return self.value
+
+
+class AwaitingAnswers(Generic[T]):
+    """Things that count only if a device answers yes. They come out in the order of asking."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Answer, T]] = deque()
+
+    def add(self, answer: Answer, item: T) -> None:
+        self._waiting.append((answer, item))
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def confirmed(self) -> Iterator[T]:
+        """Takes out those that have been answered, and gives the ones whose answer is yes."""
+        while self._waiting:
+            answer, item = self._waiting[0]
+            is_confirmed = answer.value
+            if is_confirmed is None:
+                return
+            self._waiting.popleft()
+            if is_confirmed:
+                yield item

@@ -54,7 +54,7 @@ class Recorder:
         self.sampler = sampler
         self.listener = listener
         self.nodes = NodeRecorder(history, sampler, self._forward_grows, self.give_up)
-        self.gradients = GradientWatch(history, sampler)
+        self.gradients = GradientWatch(history, sampler.threads)
         self.tracer = Tracer(
             history, sampler, self.gradients, listener.event, lambda: listener.fault("tracing")
         )
@@ -399,7 +399,7 @@ class Recorder:
             self.log.work_off()
 
     def _forward_grows(self, frame: FrameType) -> None:
-        # This runs inside an op, where PyTorch may hold locks of its own, so waiting could deadlock.
+        # This runs inside an op, where PyTorch may hold locks, so waiting could deadlock.
         if not self.active or not self.lock.acquire(blocking=False):
             return
         try:

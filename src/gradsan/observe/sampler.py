@@ -91,7 +91,7 @@ class Sampler:
         return batch if room is None else min(batch, room)
 
     def _may_leak(self, call: Call, live_spans: int) -> bool:
-        """A leak is counted by its recorded nodes, so none may be skipped while there may be one."""
+        """A leak is counted by its recorded nodes, so none is skipped while there may be one."""
         if live_spans >= _MANY_SPANS:
             self._most_spans = 0
             return True

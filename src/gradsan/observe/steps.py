@@ -1,4 +1,4 @@
-"""Which step a backward call belongs to, judged by the calls and the optimizer steps that came before it."""
+"""Which step a backward call belongs to, judged by the calls and updates that came before it."""
 
 import threading
 from collections.abc import Collection
@@ -20,10 +20,10 @@ class StepCounter(threading.local):
         self._progress = 0
         """How many times gradients have been accumulated or applied."""
         self._calls: dict[Stack, int] = {}
-        """Those of this step, each with the progress just after it."""
+        """The backward calls of this step, each with the progress just after it."""
         self._earlier_calls: set[Stack] = set()
         self._first_calls: set[Stack] = set()
-        """Those that have been the first of a step."""
+        """The calls that have been the first of some step."""
         self._stepped: set[int] = set()
         self._stepped_in_last_step: set[int] = set()
         self._ever_stepped: set[int] = set()
@@ -47,26 +47,34 @@ class StepCounter(threading.local):
         if len(self._ever_stepped) > _MOST_STACKS:
             self._ever_stepped.clear()
         self._ever_stepped |= self._stepped
-        self._stepped_in_last_step, self._stepped = self._stepped, set()
+        self._stepped_in_last_step = self._stepped
+        self._stepped = set()
 
     def step_of(self, stack: Stack, accumulates: bool, optimizers: Collection[int]) -> int:
-        """`optimizers` are the numbers of the living ones, which rise in the order in which they were built."""
-        calls = self._calls
-        if (progress_then := calls.get(stack)) is not None:
-            # grad() often runs in an inner loop, so it starts a step only if training went on in between.
-            if accumulates or progress_then != self._progress or not (self._progress or optimizers):
-                self.start_next()
-        elif self._is_round_complete(optimizers) and self._begins_round(stack, optimizers):
+        """`optimizers` are the numbers of the living ones. A later one has a higher number."""
+        if self._begins_step(stack, accumulates, optimizers):
             self.start_next()
-        if not calls:
+        if not self._calls:
             self._first_calls.add(stack)
-        self._progress = calls[stack] = self._progress + accumulates
+        if accumulates:
+            self._progress += 1
+        self._calls[stack] = self._progress
         self._last = stack
         self._newest_optimizer = max(optimizers, default=-1)
         return self.step
 
+    def _begins_step(self, stack: Stack, accumulates: bool, optimizers: Collection[int]) -> bool:
+        if stack not in self._calls:
+            return self._is_round_complete(optimizers) and self._begins_round(stack, optimizers)
+        if accumulates:
+            return True
+        # grad() often runs in an inner loop, so it begins a step only if training went on between.
+        has_progressed = self._calls[stack] != self._progress
+        never_trains = not self._progress and not optimizers
+        return has_progressed or never_trains
+
     def _is_round_complete(self, optimizers: Collection[int]) -> bool:
-        """Whether an update has followed the last call, and no optimizer that takes part is still to step."""
+        """Whether an update has followed the last call, and no optimizer is still to step."""
         if self._calls.get(self._last, self._progress) == self._progress:
             return False
         if self._stepped_in_last_step:
@@ -78,9 +86,11 @@ class StepCounter(threading.local):
         if stack in self._first_calls:
             return True
         if self._idle(optimizers):
-            return False  # the call may be its first: a generator's waits while the critic takes several steps
+            # The call may be that optimizer's first. A GAN's generator waits for several updates
+            # of its critic.
+            return False
         if any(other[:1] == stack[:1] for other in self._calls):
-            return True  # one helper, called from another place
+            return True  # one training function, called from another line
         follows_a_loop = self._last in self._earlier_calls
         return follows_a_loop and stack not in self._earlier_calls
 

@@ -31,7 +31,7 @@ class Findings(list[Finding]):
     __repr__ = __str__
 
 
-class _Inner(FindingLog):
+class _WatchLog(FindingLog):
     """Under `gradsan run`, or another watch, that one reports what this one finds."""
 
     def __init__(self, ignored: Collection[str], outer: FindingLog | None) -> None:
@@ -62,23 +62,25 @@ class Watch:
     """What gradsan.watch() gives."""
 
     def __init__(self, *, nan: bool, ignore: Iterable[str], trace: bool, verify: bool) -> None:
-        self._nan, self._trace, self._verify = nan, trace, verify
+        self._nan = nan
+        self._trace = trace
+        self._verify = verify
         self._ignored = registry.checked([ignore] if isinstance(ignore, str) else list(ignore))
-        self._log = _Inner(self._ignored, None)
+        self._log = _WatchLog(self._ignored, None)
         self._session: Session | None = None
         self.too_short_for: list[str] = []
         """The kinds that take more steps to find than the block had."""
 
     @property
     def findings(self) -> Findings:
-        """Errors first. Those that only the end of the run makes certain appear when the block ends."""
+        """Errors first. A warning that later steps could disprove appears when the block ends."""
         return Findings(self._log.standing())
 
     def __enter__(self) -> "Watch":
         if self._session:
             raise RuntimeError("this watch is already running; call gradsan.watch() for another")
         outer = current.session()
-        self._log = _Inner(self._ignored, outer.log if outer else None)
+        self._log = _WatchLog(self._ignored, outer.log if outer else None)
         self._session = Session(
             self._log, nan=self._nan, trace=self._trace, verify=self._verify, modules=True
         )
@@ -89,14 +91,14 @@ class Watch:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         assert session is not None
         if isinstance(error, Exception):
             session.explain_crash(error)
         self.too_short_for = session.too_short_for()
-        current.pop(
-            session, "block" if error is None or isinstance(error, SystemExit) else "cut short"
-        )
+        has_crashed = error is not None and not isinstance(error, SystemExit)
+        current.pop(session, "cut short" if has_crashed else "block")
         if error is None:
             self._log.note_progress()
         for finding in list(self._log.provisional.values()):
@@ -118,42 +120,45 @@ def watch(
 ) -> Watch:
     """Watches a `with` block as `gradsan run` watches a program.
 
-    The diagnosis of an error is a note on PyTorch's own exception, warnings go to standard error, and
-    both are in `.findings`. `nan` also looks for the first NaN; `ignore` names kinds;
-    `trace` traces every step, and not only a sample of them; `verify` checks the backward of custom Functions.
+    The diagnosis of an error is a note on PyTorch's own exception, warnings go to standard error,
+    and both are in `.findings`. `nan` also looks for the first NaN; `ignore` names kinds; `trace`
+    traces every step, and not only a sample; `verify` checks the backward of custom Functions.
     """
     return Watch(nan=nan, ignore=ignore, trace=trace, verify=verify)
 
 
 def diagnose(error: BaseException) -> Findings:
-    """Explains an error of autograd that is being handled, or was kept, as far as its traceback tells."""
+    """Explains an error of autograd, being handled or kept, as far as its traceback tells."""
     if not isinstance(error, BaseException):
         raise TypeError(
             f"diagnose() takes the exception that PyTorch raised, not {type(error).__name__}"
         )
     for cause in crashes.chain(error):
-        if findings := vars(cause).get(_DIAGNOSIS) or (
-            isinstance(cause, RuntimeError) and _diagnose(cause)
-        ):
+        findings = vars(cause).get(_DIAGNOSIS)
+        if not findings and isinstance(cause, RuntimeError):
+            findings = _diagnose_backward(cause)
+        if findings:
             return Findings(findings)
-    return Findings(Session(_Inner((), FindingLog())).explain_crash(error))
+    return Findings(_silent_session().explain_crash(error))
 
 
-def _diagnose(error: RuntimeError) -> list[Finding]:
+def _silent_session() -> Session:
+    """It is never started, and its findings go to a log that prints nothing."""
+    return Session(_WatchLog((), FindingLog()))
+
+
+def _diagnose_backward(error: RuntimeError) -> list[Finding]:
     request = calls.request_in([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
     if request is None:
         return []
     stacks.forget()
-    call = Call(
-        0, 0, crashes.stack_of(error), request.accumulates, request.retains, request.creates
-    )
-    backward, session = (
-        Backward(call, request, crashes.entries(error)[-1].tb_frame),
-        Session(_Inner((), FindingLog())),
-    )
-    frames = crashes.users_frames(error) + stacks.users_frames(sys._getframe())  # noqa: SLF001
-    backward.frames = frames
+    stack = crashes.stack_of(error)
+    call = Call(0, 0, stack, request.accumulates, request.retains, request.creates)
+    backward = Backward(call, request, crashes.entries(error)[-1].tb_frame)
+    callers = stacks.users_frames(sys._getframe())  # noqa: SLF001
+    backward.frames = crashes.users_frames(error) + callers
+    session = _silent_session()
     with nodes.unobserved():
-        for link in holders.search(frames, holders.QUESTION).instances(Optimizer):
+        for link in holders.search(backward.frames, holders.QUESTION).instances(Optimizer):
             session.recorder.optimizers.number(link.value)
     return session.explain(backward, error)

@@ -1,4 +1,7 @@
-"""The answers to a detector's questions. One is made for each hook, since it holds the user's objects."""
+"""The answers to a detector's questions.
+
+A context holds the user's frames and tensors, so one is made for each hook and dies with it.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,9 +26,12 @@ from gradsan.observe.heap import all_models, holders, members
 from gradsan.observe.heap.places import Places
 from gradsan.observe.heap.stores import StoreFinder
 from gradsan.observe.recorder import Recorder
-from gradsan.observe.weights.audit import Auditor
 from gradsan.observe.weights.reruns import Reruns
+from gradsan.observe.weights.states import LeafStates, Owners
 from gradsan.session.findings import FindingLog
+
+_EVAL_MAJORITY = 4
+"""A program is in eval mode if so many times more of its modules are than are not."""
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Instruments:
 
     recorder: Recorder
     log: FindingLog
-    auditor: Auditor
+    leaf_states: LeafStates
     reruns: Reruns
     stores: StoreFinder
 
@@ -45,8 +51,12 @@ class LiveContext:
     def __init__(
         self, instruments: Instruments, backward: Backward | None, frame: FrameType | None = None
     ) -> None:
-        self._instruments, self._backward, self._frame = instruments, backward, frame
-        self._sampler, self.history = instruments.recorder.sampler, instruments.recorder.history
+        self._instruments = instruments
+        self._recorder = instruments.recorder
+        self._sampler = instruments.recorder.sampler
+        self._backward = backward
+        self._frame = frame
+        self.history = instruments.recorder.history
         self.ending: Ending | None = None
         self._is_named = False
         self._leaves: dict[bool, dict[int, LeafState]] = {}
@@ -79,28 +89,20 @@ class LiveContext:
 
     @cached_property
     def _scene(self) -> Scene:
-        inputs = (
-            self.snapshot.find(self.backward.request.inputs)
-            if self.backward.request.inputs
-            else None
-        )
-        return Scene(
-            self.snapshot.graph,
-            self.backward.call,
-            self.history,
-            inputs,
-            self._complete(self.snapshot),
-        )
+        inputs = None
+        if self.backward.request.inputs:
+            inputs = self.snapshot.find(self.backward.request.inputs)
+        owners = self._complete(self.snapshot)
+        return Scene(self.snapshot.graph, self.backward.call, self.history, inputs, owners)
 
-    def _complete(self, taken: Snapshot, *, wait: bool = False) -> dict[int, frozenset[int]]:
-        """Adds what only the recorder knows to a snapshot, and gives the optimizers of each parameter."""
+    def _complete(self, taken: Snapshot, *, wait: bool = False) -> Owners:
+        """Adds to a snapshot what only the recorder knows. Gives the optimizers of each leaf."""
         owners = self._owners
+        leaf_states = self._instruments.leaf_states
         steps = {call.index: call.step for call in self.history.calls}
         for node in taken.graph.nodes:
             if node.leaf:
-                node.leaf = self._instruments.auditor.describe(
-                    taken.variable(node), owners, wait=wait
-                )
+                node.leaf = leaf_states.for_graph(taken.variable(node), owners, wait=wait)
             elif node.step is None and 0 <= node.born < self.history.begun:  # its span has died
                 node.step = steps.get(node.born)
         workers.attribute(taken.graph, self.history)
@@ -112,76 +114,75 @@ class LiveContext:
             self._is_named = True
             self._complete(self.snapshot, wait=True)
             self.snapshot.name_from(self.heap)
-            scene.search_gave_up, scene.attached = (
-                self.heap.gave_up,
-                snapshot.attached_identifiers(self.heap),
-            )
+            scene.search_gave_up = self.heap.gave_up
+            scene.attached = snapshot.attached_identifiers(self.heap)
         return scene
 
     def oldest_step(self) -> int | None:
-        is_one_count = (
-            self._sampler.threads.is_single and not self._sampler.threads.device_made_nodes
-        )
-        return self.backward.oldest_step() if is_one_count else None
+        threads = self._sampler.threads
+        if not threads.is_single or threads.device_made_nodes:
+            return None  # each thread numbers its own nodes, so the numbers do not tell their age
+        return self.backward.oldest_step()
 
     @property
     def filled(self) -> list[torch.Tensor]:
-        return self._backward.filled if self._backward and self._backward.call.leaves else []
+        if self._backward is None or not self._backward.call.leaves:
+            return []
+        return self._backward.filled
 
     @cached_property
-    def _owners(self) -> dict[int, frozenset[int]]:
-        return self._instruments.recorder.optimizers.owners()
+    def _owners(self) -> Owners:
+        return self._recorder.optimizers.owners()
 
     @cached_property
     def _tensors(self) -> dict[int, torch.Tensor]:
-        """Those that optimizers hold, and those that the call fills."""
-        tensors = self._instruments.recorder.optimizers.parameters()
+        """The leaves that optimizers hold, and those that the call fills."""
+        tensors = self._recorder.optimizers.parameters()
         tensors.update(zip(map(id, self.filled), self.filled, strict=True))
         return tensors
 
     def _with_readable_grad(self, leaves: Collection[int]) -> list[torch.Tensor]:
         if not self._sampler.threads.is_single:
             return []
-        return [one for key, one in self._tensors.items() if key in leaves and one.is_leaf]
+        wanted = [tensor for key, tensor in self._tensors.items() if key in leaves]
+        return [tensor for tensor in wanted if tensor.is_leaf]
 
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         if wait not in self._leaves:
-            self._leaves[wait] = self._instruments.auditor.states(
-                self._tensors, self._owners, wait=wait
-            )
+            leaf_states = self._instruments.leaf_states
+            self._leaves[wait] = leaf_states.of(self._tensors, self._owners, wait=wait)
         return self._leaves[wait]
 
     def gradients(self) -> dict[int, Gradient]:
-        owners, nobody = self._owners, frozenset[int]()
-        return {
-            key: Gradient(owners.get(key, nobody), stamp) for key, stamp in self.stamps().items()
-        }
+        gradients = {}
+        for leaf, stamp in self.stamps().items():
+            gradients[leaf] = Gradient(self._owners.get(leaf, frozenset()), stamp)
+        return gradients
 
     def stamps(self) -> dict[int, tuple[int, int] | None]:
         if not self._sampler.threads.is_single:
             return {}
-        return self._instruments.recorder.gradients.stamps(self._tensors.values())
+        return self._recorder.gradients.stamps(self._tensors.values())
 
-    def owners(self) -> dict[int, frozenset[int]]:
+    def owners(self) -> Owners:
         return self._owners
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
-        return self._instruments.recorder.gradients.is_nonzero(
-            self._with_readable_grad(leaves), unreadable=False
-        )
+        tensors = self._with_readable_grad(leaves)
+        return self._recorder.gradients.is_nonzero(tensors, unreadable=False)
 
     def gradient_norm(self, leaves: Collection[int]) -> float | None:
-        return self._instruments.recorder.gradients.norm(self._with_readable_grad(leaves))
+        return self._recorder.gradients.norm(self._with_readable_grad(leaves))
 
     @cached_property
     def _places(self) -> Places:
         return Places(self.heap)
 
     def places(self, leaves: set[int]) -> dict[int, Place]:
-        found = self._places.of(leaves)
-        if self.heap.gave_up and len(found) < len(leaves):
-            return all_models.places(leaves) | found
-        return found
+        places = self._places.of(leaves)
+        if self.heap.gave_up and len(places) < len(leaves):
+            return all_models.places(leaves) | places
+        return places
 
     def search_gave_up(self) -> bool:
         return self.heap.gave_up
@@ -190,34 +191,34 @@ class LiveContext:
         return self._instruments.reruns.stale(self.backward)
 
     def live_steps(self, more_than: int = 0) -> int:
-        spans = self._instruments.recorder.nodes.live_spans
-        return (
-            len({span.step for one in list(spans) if (span := one())})
-            if len(spans) > more_than
-            else 0
-        )
+        references = self._recorder.nodes.live_spans
+        if len(references) <= more_than:
+            return 0
+        spans = [reference() for reference in list(references)]
+        return len({span.step for span in spans if span})
 
     def holding_variables(self, *, thorough: bool) -> list[HoldingVariable]:
         heap = self.heap if thorough else self.near_heap
-        has_gradients = self._sampler.threads.is_single and any(
-            c.creates and c.accumulates for c in self.history.calls
-        )
         return held_graphs.by_variable(
-            heap, self._instruments.stores, self._complete, gradients=has_gradients
+            heap, self._instruments.stores, self._complete, gradients=self._grads_may_hold_graphs()
         )
 
+    def _grads_may_hold_graphs(self) -> bool:
+        """They do after backward(create_graph=True). With several threads they must not be read."""
+        if not self._sampler.threads.is_single:
+            return False
+        return any(call.creates and call.accumulates for call in self.history.calls)
+
     def unnamed_holding_variables(self) -> list[HoldingVariable]:
-        return held_graphs.by_line(self._instruments.recorder.nodes.live_spans, self._complete)
+        return held_graphs.by_line(self._recorder.nodes.live_spans, self._complete)
 
     def has_custom_functions(self) -> bool:
         return nodes.has_foreign_functions()
 
     def in_eval_mode(self) -> bool:
-        modes = [
-            members.attributes(link.value).get("training")
-            for link in self.near_heap.instances(torch.nn.Module)
-        ]
-        return modes.count(False) > modes.count(True) * 4
+        links = self.near_heap.instances(torch.nn.Module)
+        is_training = [members.attributes(link.value).get("training") for link in links]
+        return is_training.count(False) > _EVAL_MAJORITY * is_training.count(True)
 
     def user_asked_to_retain(self) -> bool:
         return members.users_keywords(self.backward.frame).get("retain_graph") is True
@@ -239,6 +240,6 @@ class LiveContext:
         self._sampler.schedule.trace_after(self.history.step)
 
     def follow(self, leaves: frozenset[int]) -> None:
-        self._instruments.recorder.tracer.ops.followed = leaves
+        self._recorder.tracer.ops.followed = leaves
         if leaves:
             self.trace_next()

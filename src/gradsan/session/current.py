@@ -35,29 +35,33 @@ def releasing(released: set[LiveNode]) -> Iterator[None]:
 
 def refused(request: Request, error: RuntimeError) -> None:
     """Tells the session of a call that was bound to fail, and so was not begun."""
-    if (watching := session()) and watching.recorder.active:
-        try:
-            watching.backward_ends(watching.recorder.describe(request, sys._getframe()), error)  # noqa: SLF001
-        except Exception:
-            watching.recorder.give_up()
+    watching = session()
+    if watching is None or not watching.recorder.active:
+        return
+    try:
+        backward = watching.recorder.describe(request, sys._getframe())  # noqa: SLF001
+        watching.backward_ends(backward, error)
+    except Exception:
+        watching.recorder.give_up()
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """For runs that are recorded otherwise."""
+    """Stops watching for a block that has a recorder of its own."""
     watching = session()
-    was_active = watching is not None and watching.recorder.active
-    if watching and was_active:
-        watching.recorder.stop()
+    if watching is None or not watching.recorder.active:
+        yield
+        return
+    watching.recorder.stop()
     try:
         yield
     finally:
-        if watching and was_active:
-            watching.start()
+        watching.start()
 
 
 def push(new: Session) -> None:
-    if outer := session():
+    outer = session()
+    if outer:
         if outer.recorder.active:
             _waiting.add(outer)
         outer.recorder.stop()
@@ -70,6 +74,7 @@ def pop(old: Session, ending: Ending) -> None:
     old.recorder.stop()
     _sessions.remove(old)
     _waiting.discard(old)
-    if (outer := session()) and outer in _waiting:
+    outer = session()
+    if outer in _waiting:
         _waiting.remove(outer)
         outer.start()

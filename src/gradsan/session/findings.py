@@ -37,19 +37,27 @@ class FindingLog:
                 self.publish("silenced", cause=cause)
             return False
         self.write_patches(finding)
-        has_room = (
-            finding.raises
-            or cause in self.provisional
-            or len(self.certain) + len(self.provisional) < MOST_FINDINGS
-        )
-        if not has_room:
+        if not self._has_room_for(finding):
             self.notice(f"only the first {MOST_FINDINGS} warnings are reported")
-        elif cause not in self.certain:
-            self.provisional.pop(cause, None)
-            (self.likely.add if likely else self.likely.discard)(cause)
-            (self.provisional if provisional else self.certain)[cause] = finding
-            self.publish("finding", finding=finding, provisional=provisional)
+            return True
+        if cause in self.certain:
+            return True
+        self.provisional.pop(cause, None)
+        if provisional:
+            self.provisional[cause] = finding
+        else:
+            self.certain[cause] = finding
+        if likely:
+            self.likely.add(cause)
+        else:
+            self.likely.discard(cause)
+        self.publish("finding", finding=finding, provisional=provisional)
         return True
+
+    def _has_room_for(self, finding: Finding) -> bool:
+        if finding.raises or finding.cause in self.provisional:
+            return True
+        return len(self.certain) + len(self.provisional) < MOST_FINDINGS
 
     def write_patches(self, finding: Finding) -> None:
         patches.realise(finding)
@@ -60,9 +68,11 @@ class FindingLog:
             self.publish("retract", cause=finding.cause)
 
     def note_error(self, error: BaseException, diagnosis: list[Finding]) -> None:
-        self.raised, self._raised_text = diagnosis, str(error)
+        self.raised = diagnosis
+        self._raised_text = str(error)
         for finding in diagnosis:
-            if (known := self.certain.get(finding.cause)) and known.severity != "error":
+            known = self.certain.get(finding.cause)
+            if known and known.severity != "error":
                 known.severity = "error"
                 self.publish("raised", cause=finding.cause)
 
@@ -71,10 +81,12 @@ class FindingLog:
 
     def note_progress(self) -> None:
         """The program has caught the last error and gone on."""
-        raised, self.raised = self.raised, []
+        raised = self.raised
+        self.raised = []
         for finding in raised:
-            for same in (finding, self.certain.get(finding.cause, finding)):
-                same.severity = "warning"
+            finding.severity = "warning"
+            if finding.cause in self.certain:
+                self.certain[finding.cause].severity = "warning"
             self.publish("survived", cause=finding.cause)
 
     def fault(self, what: str) -> None:
@@ -98,13 +110,10 @@ class FindingLog:
         pass
 
     def standing(self) -> list[Finding]:
-        """Those that are certain or likely."""
-        return [
-            one for one in self.findings() if one.cause in self.certain or one.cause in self.likely
-        ]
+        """The findings that are certain or likely."""
+        causes = self.certain.keys() | self.likely
+        return [finding for finding in self.findings() if finding.cause in causes]
 
     def findings(self) -> list[Finding]:
-        return sorted(
-            [*self.certain.values(), *self.provisional.values()],
-            key=lambda finding: finding.priority,
-        )
+        findings = [*self.certain.values(), *self.provisional.values()]
+        return sorted(findings, key=lambda finding: finding.priority)

@@ -11,11 +11,17 @@ from gradsan.session.findings import FindingLog
 _WORDS = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # The CPU's allocator raises a plain RuntimeError.
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDS)
+
+
 def explain(error: BaseException, recorder: Recorder, log: FindingLog) -> None:
     """Does nothing for any other error. The traceback keeps the graph of the failed step alive."""
-    is_refused = isinstance(error, RuntimeError) and any(words in str(error) for words in _WORDS)
     is_noted = any("gradsan: " in str(note) for note in getattr(error, "__notes__", ()))
-    if is_noted or not (is_refused or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+    if is_noted or not _is_out_of_memory(error):
         return
     from gradsan.observe.errors import crashes
     from gradsan.observe.graph import attribution, memory
@@ -26,9 +32,9 @@ def explain(error: BaseException, recorder: Recorder, log: FindingLog) -> None:
         heap = holders.search(crashes.users_frames(error), holders.FULL)
         optimizers = list(recorder.optimizers.living().values())
         taken = memory.take(memory.living_graphs(), optimizers)
-        found = memory.measure(taken, known := models.found(heap, attribution.seen_running(taken)))
-        memory.add_training_state(
-            found, known, optimizers, read_grad=recorder.sampler.threads.is_single
-        )
-    compat.add_note(error, tables.out_of_memory_note(found))
-    log.publish("memory", memory=encode(found))
+        known_models = models.found(heap, attribution.seen_running(taken))
+        measured = memory.measure(taken, known_models)
+        may_read_grad = recorder.sampler.threads.is_single
+        memory.add_training_state(measured, known_models, optimizers, read_grad=may_read_grad)
+    compat.add_note(error, tables.out_of_memory_note(measured))
+    log.publish("memory", memory=encode(measured))

@@ -14,7 +14,7 @@ class Outcomes:
     def __init__(self, recorder: Recorder, dispatcher: Dispatcher) -> None:
         self._recorder = recorder
         self._dispatcher = dispatcher
-        self.auditor = Auditor(recorder.optimizers, recorder.gradients, recorder.sampler)
+        self.auditor = Auditor(recorder.optimizers, recorder.gradients, recorder.sampler.schedule)
         self._tally = Tally(self.auditor.records)
         self._counted: set[int] | None = None
 
@@ -29,9 +29,11 @@ class Outcomes:
         return audit is not None
 
     def at_end(self, seen: LiveContext) -> None:
-        """Once the program is over, waiting for its device holds nothing up."""
+        # Once the program is over, waiting for its device holds nothing up.
+        is_over = seen.ending in ("finished", "cut short")
         try:
-            if audit := self.auditor.at_end(wait=seen.ending in ("finished", "cut short")):
+            audit = self.auditor.at_end(wait=is_over)
+            if audit:
                 self._dispatcher.call("on_event", seen, audit)
         except Exception:
             self._dispatcher.on_fault("auditing the weights")
@@ -40,9 +42,9 @@ class Outcomes:
         return self._tally.count(self._recorder.history.update_count)
 
     def _find_models(self, seen: LiveContext) -> None:
-        """They are searched for again only if the weights that the program trains have changed."""
+        """The heap is searched again only if the program now trains other weights."""
         held = self._recorder.optimizers.parameters()
-        trainable = {key for key, one in held.items() if one.requires_grad}
+        trainable = {key for key, weight in held.items() if weight.requires_grad}
         if trainable != self._counted or self._tally.counts_as_frozen(map(id, seen.filled)):
             self._counted = trainable
             modules = [link.value for link in seen.near_heap.instances(torch.nn.Module)]

@@ -39,6 +39,7 @@ from gradsan.observe.probes import registry as probes
 from gradsan.observe.recorder import Recorder
 from gradsan.observe.sampler import Sampler
 from gradsan.observe.weights.reruns import Reruns
+from gradsan.observe.weights.states import LeafStates
 from gradsan.session import out_of_memory
 from gradsan.session.context import Instruments, LiveContext
 from gradsan.session.dispatch import Dispatcher
@@ -83,9 +84,13 @@ class Session:
         self.recorder = Recorder(self.history, sampler, self)
         self.recorder.tracer.is_wanted = needs(Traced) or follows_nans
         self._outcomes = Outcomes(self.recorder, self._dispatcher)
-        stores = StoreFinder(self.history.stores)
+        records = self._outcomes.auditor.records
         self._instruments = Instruments(
-            self.recorder, log, self._outcomes.auditor, Reruns(sampler), stores
+            self.recorder,
+            log,
+            LeafStates(self.history, records, self.recorder.gradients, sampler.threads),
+            Reruns(sampler.schedule),
+            StoreFinder(self.history.stores),
         )
 
         # Each of these exists only if some detector needs its events.

@@ -8,7 +8,7 @@ from gradsan.model.finding import Finding
 from gradsan.session.findings import FindingLog
 
 PATIENCE_STEPS = 100
-"""When a run is cut short, a suspicion that something never happens counts only if it has stood for this long."""
+"""In a run that is cut short, "this never happens" counts only after so many steps."""
 
 
 class Suspicion(NamedTuple):

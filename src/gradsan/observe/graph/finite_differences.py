@@ -1,8 +1,8 @@
 """Whether a backward agrees with its forward, along a few random directions."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,8 +11,13 @@ import torch
 TOLERANCE = 0.02
 """A backward may be approximate on purpose, as a truncated series is."""
 _DIRECTIONS = 4
-_STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2)
+_FLOAT32_STEPS = (1e-4, 1e-3, 3e-3, 1e-2)
+_FLOAT64_STEPS = (1e-6, 1e-5, *_FLOAT32_STEPS)
+_NEGLIGIBLE_SLOPE = 1e-6
+_LARGE_FACTOR = -1024.0
 Run = Callable[[list[Any]], Any]
+Gradients = dict[int, torch.Tensor | None]
+"""By the position of each argument that requires grad."""
 
 
 class Disagreement(NamedTuple):
@@ -25,82 +30,90 @@ class Disagreement(NamedTuple):
     factor: float | None
 
 
-@dataclass
-class Probe:
-    """A Function at one point, with a random weight for each element of its results."""
+class _Slopes(NamedTuple):
+    """Along each direction: what the backward gives, and what the forward shows."""
 
-    run: Run
-    arguments: Sequence[Any]
-    is_double: bool
+    given: torch.Tensor
+    expected: torch.Tensor
 
-    def __post_init__(self) -> None:
-        self.chance = torch.Generator().manual_seed(0)
+
+class _AtOnePoint:
+    """A Function at one point. A random weight for each result makes a single number of them."""
+
+    def __init__(self, run: Run, arguments: Sequence[Any], *, is_double: bool) -> None:
+        self._run = run
+        self._arguments = arguments
+        self._is_double = is_double
+        self._generator = torch.Generator().manual_seed(0)
         self.outputs = [output.detach() for output in self._outputs(self._copies())]
         self.weights = [self.noise(output) for output in self.outputs]
 
     def noise(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.randn(like.shape, generator=self.chance, device="cpu").to(like)
+        return torch.randn(like.shape, generator=self._generator, device="cpu").to(like)
 
     def _copies(self) -> list[Any]:
-        def copied(value: Any) -> Any:
-            if not torch.is_tensor(value):
-                value = copy.deepcopy(value)
-                return (
-                    value.double()
-                    if self.is_double and isinstance(value, torch.nn.Module)
-                    else value
-                )
-            own = value.detach().to(
-                torch.float64 if self.is_double and value.is_floating_point() else value.dtype
-            )
-            return own.clone().requires_grad_(value.requires_grad and value.is_floating_point())
+        return [self._copy(argument) for argument in self._arguments]
 
-        return [copied(value) for value in self.arguments]
+    def _copy(self, value: Any) -> Any:
+        if not torch.is_tensor(value):
+            value = copy.deepcopy(value)
+            if self._is_double and isinstance(value, torch.nn.Module):
+                value = value.double()
+            return value
+        tensor = value.detach()
+        if not tensor.is_floating_point():
+            return tensor.clone()
+        if self._is_double:
+            tensor = tensor.double()
+        return tensor.clone().requires_grad_(value.requires_grad)
 
     def _outputs(self, inputs: list[Any]) -> list[torch.Tensor]:
-        result = self.run(
-            [one.clone() if torch.is_tensor(one) else one for one in inputs]
-        )  # it may write to them
+        # The Function may write to its inputs, which a leaf does not allow.
+        result = self._run([x.clone() if torch.is_tensor(x) else x for x in inputs])
         outputs = result if isinstance(result, tuple) else (result,)
-        return [
-            one
-            for one in outputs
-            if torch.is_tensor(one) and one.requires_grad and one.is_floating_point()
-        ]
+        return list(filter(_is_differentiable, outputs))
 
-    def gradients(self, scale: float = 1.0) -> dict[int, torch.Tensor | None]:
+    def gradients(self, scale: float = 1.0) -> Gradients:
         inputs = self._copies()
-        wanted = {
-            i: one for i, one in enumerate(inputs) if torch.is_tensor(one) and one.requires_grad
-        }
+        wanted = {index: x for index, x in enumerate(inputs) if _is_differentiable(x)}
         weights = [scale * weight for weight in self.weights]
-        found = torch.autograd.grad(
-            self._outputs(inputs), [*wanted.values()], weights, allow_unused=True
-        )
-        return dict(zip(wanted, found, strict=True))
+        outputs = self._outputs(inputs)
+        gradients = torch.autograd.grad(outputs, [*wanted.values()], weights, allow_unused=True)
+        return dict(zip(wanted, gradients, strict=True))
 
     def point(self, argument: int) -> torch.Tensor:
         tensor: torch.Tensor = self._copies()[argument].detach()
         return tensor
 
     def slope(self, argument: int, direction: torch.Tensor) -> float | None:
-        """None if no two sizes of step agree, as at a kink, or if the two sides of the point disagree."""
-
-        def change(step: float) -> float:
-            inputs = self._copies()
-            inputs[argument] = inputs[argument] + step * direction
-            triples = zip(self._outputs(inputs), self.outputs, self.weights, strict=True)
-            return sum(_dot(new.detach() - old, weight) for new, old, weight in triples) / step
-
-        is_exact = all(output.dtype is torch.float64 for output in self.outputs) and self.is_double
-        sides = ((change(step), change(-step)) for step in (_STEPS if is_exact else _STEPS[2:]))
+        """None at a kink, where the two sides differ, or if no two sizes of step agree."""
+        is_exact = self._is_double and all(y.dtype is torch.float64 for y in self.outputs)
+        steps = _FLOAT64_STEPS if is_exact else _FLOAT32_STEPS
+        sides = (self._both_sides(argument, direction, step) for step in steps)
         for (ahead, behind), wider in pairwise(sides):
             slope = (ahead + behind) / 2
-            if max(abs(slope - sum(wider) / 2), abs(ahead - behind) / 4) <= TOLERANCE / 8 * abs(
-                slope
-            ):
+            between_steps = abs(slope - sum(wider) / 2)
+            between_sides = abs(ahead - behind) / 4
+            if max(between_steps, between_sides) <= TOLERANCE / 8 * abs(slope):
                 return slope
         return None
+
+    def _both_sides(
+        self, argument: int, direction: torch.Tensor, step: float
+    ) -> tuple[float, float]:
+        return self._quotient(argument, direction, step), self._quotient(argument, direction, -step)
+
+    def _quotient(self, argument: int, direction: torch.Tensor, step: float) -> float:
+        inputs = self._copies()
+        inputs[argument] = inputs[argument] + step * direction
+        change = 0.0
+        for new, old, weight in zip(self._outputs(inputs), self.outputs, self.weights, strict=True):
+            change += _dot(new.detach() - old, weight)
+        return change / step
+
+
+def _is_differentiable(value: Any) -> bool:
+    return torch.is_tensor(value) and value.requires_grad and value.is_floating_point()
 
 
 def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
@@ -111,71 +124,96 @@ def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
 def compare(run: Run, arguments: Sequence[Any]) -> Disagreement | None:
     """The input whose gradient is off most. None also if the backward is a stand-in on purpose."""
     try:
-        gradients = (probe := Probe(run, arguments, True)).gradients()
-    except (
-        RuntimeError,
-        TypeError,
-    ):  # its kernels may take one dtype only, or its device has no float64
-        gradients = (probe := Probe(run, arguments, False)).gradients()
-    if _is_on_purpose(probe, gradients):
+        function = _AtOnePoint(run, arguments, is_double=True)
+        gradients = function.gradients()
+    except (RuntimeError, TypeError):
+        # Its kernels may take one dtype only, or its device has no float64.
+        function = _AtOnePoint(run, arguments, is_double=False)
+        gradients = function.gradients()
+    if _is_on_purpose(function, gradients):
         return None
-    found = []
+    disagreements = []
     for argument, gradient in gradients.items():
-        point = probe.point(argument)
-        size = float(point.abs().mean()) or 1.0
-        directions = [size * probe.noise(point) for _ in range(_DIRECTIONS)]
-        slopes = [
-            (one, slope) for one in directions if (slope := probe.slope(argument, one)) is not None
-        ]
-        expected = torch.tensor([slope for _, slope in slopes], dtype=torch.float64, device="cpu")
-        along = [0.0 if gradient is None else _dot(gradient, one) for one, _ in slopes]
-        given = torch.tensor(along, dtype=torch.float64, device="cpu")
-        if len(slopes) < _DIRECTIONS - 1 or not given.isfinite().all():
+        point = function.point(argument)
+        slopes = _slopes(function, argument, point, gradient)
+        if slopes is None:
             continue
-        if not expected.any():
-            if given.abs().max() > 1e-6:
-                return None  # a step function, with a slope made up for it
-        elif (
-            error := float((given - expected).norm() / expected.norm())
-        ) > TOLERANCE and expected.norm() > 1e-6:
-            worst, factor = (
-                int((given - expected).abs().argmax()),
-                float(given @ expected / (expected @ expected)),
-            )
-            is_scaled = (
-                point.numel() > 1 and (given - factor * expected).norm() < 1e-3 * given.norm()
-            )
-            slope = None if gradient is None else float(given[worst])
-            found.append(
-                Disagreement(
-                    argument, slope, float(expected[worst]), error, factor if is_scaled else None
-                )
-            )
-    return max(found, key=lambda one: one.error, default=None)
+        is_flat = not slopes.expected.any()
+        if is_flat and slopes.given.abs().max() > _NEGLIGIBLE_SLOPE:
+            return None  # a step function, with a slope that was made up for it
+        disagreement = _disagreement(argument, point, gradient, slopes)
+        if disagreement:
+            disagreements.append(disagreement)
+    return max(disagreements, key=lambda disagreement: disagreement.error, default=None)
 
 
-def _is_on_purpose(probe: Probe, gradients: dict[int, torch.Tensor | None]) -> bool:
-    """Reversal and scaling layers compute nothing, straight-through ones hand the gradient on, and clipping ones are
-    not linear in it. None of those tries to be a derivative."""
+def _slopes(
+    function: _AtOnePoint, argument: int, point: torch.Tensor, gradient: torch.Tensor | None
+) -> _Slopes | None:
+    """None if too few of them can be measured."""
+    size = float(point.abs().mean()) or 1.0
+    directions = [size * function.noise(point) for _ in range(_DIRECTIONS)]
+    given = []
+    expected = []
+    for direction in directions:
+        slope = function.slope(argument, direction)
+        if slope is not None:
+            expected.append(slope)
+            given.append(0.0 if gradient is None else _dot(gradient, direction))
+    if len(expected) < _DIRECTIONS - 1 or not all(map(math.isfinite, given)):
+        return None
+    return _Slopes(*torch.tensor([given, expected], dtype=torch.float64, device="cpu"))
 
-    def same(a: torch.Tensor | None, b: torch.Tensor) -> bool:
-        return (
-            a is not None
-            and a.shape == b.shape
-            and torch.allclose(a, b.to(a), rtol=1e-4, atol=1e-7)
-        )
 
-    points, given = (
-        [*map(probe.point, gradients)],
-        {i: one for i, one in gradients.items() if one is not None},
+def _disagreement(
+    argument: int, point: torch.Tensor, gradient: torch.Tensor | None, slopes: _Slopes
+) -> Disagreement | None:
+    given, expected = slopes
+    if not expected.norm() > _NEGLIGIBLE_SLOPE:
+        return None
+    error = float((given - expected).norm() / expected.norm())
+    if not error > TOLERANCE:
+        return None
+    worst = int((given - expected).abs().argmax())
+    slope = None if gradient is None else float(given[worst])
+    factor = float(given @ expected / (expected @ expected))
+    # Any two slopes of a single number differ by some factor, so that would say nothing.
+    is_scaled = point.numel() > 1 and (given - factor * expected).norm() < 1e-3 * given.norm()
+    return Disagreement(
+        argument, slope, float(expected[worst]), error, factor if is_scaled else None
     )
-    if all(any(same(point, output) for point in points) for output in probe.outputs):
+
+
+def _is_on_purpose(function: _AtOnePoint, gradients: Gradients) -> bool:
+    """Whether the backward does not try to be a derivative."""
+    # A layer that reverses or scales the gradient computes nothing in its forward.
+    points = list(map(function.point, gradients))
+    if all(_is_among(points, output) for output in function.outputs):
         return True
-    if given and all(any(same(one, weight) for weight in probe.weights) for one in given.values()):
+    # A straight-through estimator hands the gradient on.
+    given = {index: gradient for index, gradient in gradients.items() if gradient is not None}
+    if given and all(_is_handed_on(gradient, function) for gradient in given.values()):
         return True
-    larger = probe.gradients(-1024.0)
-    finite = {i: one for i, one in given.items() if one.isfinite().all()}
-    # One that ignores the incoming gradient is not linear in it either, and is wrong.
-    return not all(
-        same(larger[i], -1024 * one) or same(larger[i], one) for i, one in finite.items()
-    )
+    # A layer that clips is not linear in the gradient. Nor is one that ignores it, which is wrong.
+    larger = function.gradients(_LARGE_FACTOR)
+    for index, gradient in given.items():
+        if not gradient.isfinite().all():
+            continue
+        is_linear = _is_close(larger[index], _LARGE_FACTOR * gradient)
+        if not is_linear and not _is_close(larger[index], gradient):
+            return True
+    return False
+
+
+def _is_among(points: list[torch.Tensor], output: torch.Tensor) -> bool:
+    return any(_is_close(point, output) for point in points)
+
+
+def _is_handed_on(gradient: torch.Tensor, function: _AtOnePoint) -> bool:
+    return any(_is_close(gradient, weight) for weight in function.weights)
+
+
+def _is_close(first: torch.Tensor | None, second: torch.Tensor) -> bool:
+    if first is None or first.shape != second.shape:
+        return False
+    return torch.allclose(first, second.to(first), rtol=1e-4, atol=1e-7)

@@ -1,4 +1,4 @@
-"""Learns from PyTorch's own warning that .grad of a non-leaf was read, whether or not that warning is shown."""
+"""Learns from PyTorch's own warning, shown or not, that .grad of a non-leaf was read."""
 
 import re
 import sys
@@ -19,10 +19,14 @@ from gradsan.observe.graph import snapshot
 from gradsan.observe.heap import holders, members, operands
 
 WARNING = "The .grad attribute of a Tensor that is not a leaf"
+_FRAMES_OF_A_MODE = ("__torch_function__", RELAY)
 
 
 class _Listener:
-    """Stands as the pattern of a warnings filter, and never matches. Libraries copy and pickle those."""
+    """Stands as the pattern of a warnings filter, so that it is shown each warning's text.
+
+    It never matches. Libraries copy and pickle the filters, and then get a real pattern.
+    """
 
     pattern = "(?!)"
 
@@ -41,7 +45,8 @@ class GradReads:
     def __init__(
         self, emit: Callable[[NonLeafGradRead], None], on_fault: Callable[[str], None]
     ) -> None:
-        self.emit, self.on_fault = emit, on_fault
+        self.emit = emit
+        self.on_fault = on_fault
         self.filter: Any = ("default", _Listener(self._heard), UserWarning, None, 0)
         self.seen: set[Site] = set()
         self.is_on = False
@@ -53,7 +58,9 @@ class GradReads:
         undo.callback(self._stop)
 
     def go_first(self) -> None:
-        if self.is_on and (not warnings.filters or warnings.filters[0] is not self.filter):
+        """An earlier filter that matches would keep the warning from this one."""
+        is_first = bool(warnings.filters) and warnings.filters[0] is self.filter
+        if self.is_on and not is_first:
             self._leave()
             warnings.filters.insert(0, self.filter)  # type: ignore[attr-defined]
 
@@ -68,10 +75,7 @@ class GradReads:
     def _heard(self, frame: FrameType | None) -> None:
         try:
             traced: tuple[Any, ...] = ()
-            while frame is not None and frame.f_code.co_name in (
-                "__torch_function__",
-                RELAY,
-            ):  # a mode's frames
+            while frame is not None and frame.f_code.co_name in _FRAMES_OF_A_MODE:
                 traced = traced or members.frame_variables(frame).get("arguments", ())
                 frame = frame.f_back
             if self.is_on and frame is not None and stacks.is_users_frame(frame):
@@ -82,7 +86,7 @@ class GradReads:
             self.on_fault("checking reads of .grad")
 
     def _describe(self, frame: FrameType, traced: tuple[Any, ...]) -> None:
-        """The warning does not say which tensor was read. `traced` has it, if the read went through the trace."""
+        """The warning does not say which tensor was read. `traced` has it, in a traced step."""
         site = stacks.site_at(frame.f_code, frame.f_lasti)
         if site in self.seen:
             return

@@ -19,19 +19,26 @@ from gradsan.model.held import MANY_TENSORS, Fate, HeldGraphs, HoldingVariable
 from gradsan.model.holder import Holder
 from gradsan.model.site import Site, Stack
 from gradsan.observe import stacks
-from gradsan.observe.graph import snapshot
-from gradsan.observe.graph.records import Span, record_of
+from gradsan.observe.graph import held_bytes, snapshot
+from gradsan.observe.graph.records import Span, record_of, stack_of, step_of
 from gradsan.observe.graph.snapshot import Snapshot
 from gradsan.observe.heap import members
-from gradsan.observe.heap.holders import Heap, Link
+from gradsan.observe.heap.holders import Heap
+from gradsan.observe.heap.links import Link
 from gradsan.observe.heap.stores import StoreFinder
 
-_LARGE = 8
-_MOST_FOLLOWED = 64
+_LARGE_COLLECTION = 8
+_MOST_UNNAMED_LINES = 8
+_MOST_FOLLOWED_LINES = 64
+_FOLLOWED_ROUNDS = (1, 32)
+"""Of each line, the nodes of these rounds get a hook."""
 _SPENT_STEPS = 3
-_MANY_STEPS, _LARGE_STEP, _LARGEST_STEP = 12, 2000, 200_000
-"""The last two are in nodes."""
+"""A pile is spent if backward calls have gone through the graphs of so many of its steps."""
+_MANY_STEPS = 12
+_NODES_OF_LARGE_STEP = 2000
+_MOST_NODES_OF_STEP = 200_000
 Complete = Callable[[Snapshot], object]
+"""Adds to a snapshot what only the recorder knows."""
 
 
 class _Tripwire:
@@ -66,20 +73,21 @@ class LiveHoldingVariable:
 
     @cached_property
     def _sample(self) -> list[LiveNode]:
-        """The roots of a few steps, if each of many has added a large graph of its own. Otherwise all of them."""
+        """The roots of a few steps, if each of many adds a large graph of its own. Else all."""
         by_step: dict[int | None, list[LiveNode]] = {}
         for root in sorted(self._roots, key=nodes.sequence):
-            by_step.setdefault(_step_of(root), []).append(root)
+            by_step.setdefault(step_of(root), []).append(root)
         steps = list(by_step.values())
         if len(steps) < _MANY_STEPS:
             return self._roots
-        middle = _inner(nodes.walk(steps[len(steps) // 2], _LARGEST_STEP) or ())
-        if (
-            len(middle) < _LARGE_STEP or len(set(map(_step_of, middle))) > 2
-        ):  # a line may come after the backward call
+        middle = steps[len(steps) // 2]
+        if not _is_large_graph_of_one_step(middle):
             return self._roots
-        places = (0, len(steps) // 2, -3, -2, -1)
-        return [root for place in places for root in steps[place]]
+        return steps[0] + middle + steps[-3] + steps[-2] + steps[-1]
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self._sample is not self._roots
 
     @cached_property
     def _walked(self) -> dict[LiveNode, int]:
@@ -87,26 +95,34 @@ class LiveHoldingVariable:
 
     @cached_property
     def _nodes(self) -> list[LiveNode]:
-        return _inner(self._walked) + [root for root in self._roots if root not in self._walked]
+        unsampled_roots = [root for root in self._roots if root not in self._walked]
+        return nodes.without_leaves(self._walked) + unsampled_roots
 
     @property
     def size(self) -> int:
-        return max((part.size for holder in self.holders[:1] for part in holder.parts), default=0)
+        if not self.holders:
+            return 0
+        return max((part.size for part in self.holders[0].parts), default=0)
 
     def steps(self) -> int:
-        return len(set(map(_step_of, self._nodes)) - {None})
+        return len(set(map(step_of, self._nodes)) - {None})
 
     def is_on_context(self) -> bool:
         return bool(nodes.outputs_on_context(self._roots[0]))
 
     def rounds(self) -> int:
         newest = max(self._roots, key=nodes.sequence)
-        if (made := record_of(newest)) is None:
+        made = record_of(newest)
+        if made is None:
             return 0
         if len(self._roots) >= MANY_TENSORS:
             return len(self._roots)
-        alike = (record_of(node) for node in self._nodes if type(node) is type(newest))
-        return sum(record is not None and record.stack == made.stack for record in alike)
+        rounds = 0
+        for node in self._nodes:
+            record = record_of(node) if type(node) is type(newest) else None
+            if record and record.stack == made.stack:
+                rounds += 1
+        return rounds
 
     def graphs(self, rounds: int, *, unused: bool | None = None) -> HeldGraphs:
         if (rounds, unused) not in self._described:
@@ -120,81 +136,70 @@ class LiveHoldingVariable:
         return taken
 
     def _describe(self, rounds: int, unused: bool | None) -> HeldGraphs:
-        # Probing saves unpacks them, which is not safe inside an op, where unused graphs are looked for.
-        probe = None if unused and not saves.CAN_PEEK else not unused
+        # Unused graphs are looked for from inside an op, where it is not safe to unpack a save.
+        probe: bool | None = True
+        if unused:
+            probe = False if saves.CAN_PEEK else None
         taken = self._snapshot(self._walked, probe)
         if unused is None:
-            spent = _spent_steps(taken.graph)
-            if (
-                0 < spent < _SPENT_STEPS and self._sample is not self._roots
-            ):  # the sample does not tell
+            is_undecided = 0 < _spent_steps(taken.graph) < _SPENT_STEPS
+            if is_undecided and self._is_sampled:
                 taken = self._snapshot(None, probe)
-                spent = _spent_steps(taken.graph)
-            unused = spent < _SPENT_STEPS
-        whole = [node for node in taken.graph.nodes if node.leaf or node.inputs]
-        steps = {node.step for node in taken.graph.nodes if not node.leaf}
-        # The newest step is not counted in the bytes: its backward call may have yet to free them.
-        under_way = (
-            {None, max(step or 0 for step in steps)} if len(steps) > 3 and not unused else set()
-        )
-        settled = [node for node in whole if node.leaf or node.step not in under_way]
-        storages = dict(_storages(taken, settled))
-        counted = max(rounds - bool(under_way), 1)
-        is_sample = self._sample is not self._roots and len(whole) < len(taken.graph.nodes)
-        total = _estimate_bytes(taken, settled, counted) if is_sample else sum(storages.values())
-        found = HeldGraphs(taken.graph, self.holders, rounds, round(total / counted), unused)
-        own = dict(nodes.storage_of(link.value) for link in self.links)
-        found.own_bytes_per_round = round(sum(own.values()) / max(rounds, 1))
-        unsaved = sum(size for storage, size in own.items() if storage not in storages)
-        found.all_bytes_per_round = found.bytes_per_round + round(unsaved / max(rounds, 1))
-        found.has_hook, found.on_context = (
-            nodes.has_hooks(self.links[0].value),
-            nodes.outputs_on_context(self._roots[0]),
-        )
-        if found.on_context and (code := nodes.forward_code(self._roots[0])):
-            found.function = Site(code.co_filename, code.co_firstlineno)
-        return found
+            unused = _spent_steps(taken.graph) < _SPENT_STEPS
+
+        held = HeldGraphs(taken.graph, self.holders, rounds, unused=unused)
+        tensors = [link.value for link in self.links]
+        held_bytes.count(held, taken, tensors, is_sampled=self._is_sampled)
+        held.has_hook = nodes.has_hooks(tensors[0])
+        held.on_context = nodes.outputs_on_context(self._roots[0])
+        if held.on_context and (code := nodes.forward_code(self._roots[0])):
+            held.function = Site(code.co_filename, code.co_firstlineno)
+        return held
 
     def follow(self) -> Fate:
-        """The held nodes may be unused while the rest of their graphs is not, so one of each line is followed."""
-        tripwire, seen = _Tripwire(), Counter[Stack | None]()
+        # The held nodes may go unused while the rest of their graphs does not, so every line gets
+        # a hook.
+        tripwire = _Tripwire()
+        rounds: Counter[Stack] = Counter()
         for node in self._nodes:
-            key = record.stack if (record := record_of(node)) else None
-            seen[key] += 1
-            if seen[key] in (1, 4 * _LARGE) and len(seen) <= _MOST_FOLLOWED:
+            line = stack_of(node)
+            rounds[line] += 1
+            if rounds[line] in _FOLLOWED_ROUNDS and len(rounds) <= _MOST_FOLLOWED_LINES:
                 node.register_prehook(tripwire)
         return tripwire.fate
 
     def find_store(self) -> None:
-        if self.finder and (whole := self.holders[0].collection()):
-            self.finder.find(
-                whole.variable, _length_of(self.links[0].chain()[len(whole.parts) - 1])
-            )
+        collection = self.holders[0].collection() if self.finder else None
+        if self.finder and collection:
+            link = self.links[0].chain()[len(collection.parts) - 1]
+            self.finder.find(collection.variable, _length_of(link))
 
 
-def _inner(some: Iterable[LiveNode]) -> list[LiveNode]:
-    return [node for node in some if type(node) is not nodes.ACCUMULATE_GRAD]
-
-
-def _step_of(node: LiveNode) -> int | None:
-    record = record_of(node)
-    return record.span.step if record else None
+def _is_large_graph_of_one_step(roots: list[LiveNode]) -> bool:
+    ops = nodes.without_leaves(nodes.walk(roots, _MOST_NODES_OF_STEP) or ())
+    if len(ops) < _NODES_OF_LARGE_STEP:
+        return False
+    return len(set(map(step_of, ops))) <= 2  # a line after the backward call counts as the next
 
 
 def _length_of(link: Link) -> Callable[[], int]:
-    """-1 once the program has let go of it. An attribute is looked up each time, since it may get a new collection."""
-    label = link.label if link.access == "attribute" and link.owner else None
-    box = [link.owner.value if label and link.owner else link.value]
+    """A function that gives the collection's length, or -1 once the program has let go of it."""
+    # An attribute is looked up each time, since the program may assign a new collection to it.
+    attribute = None
+    box = [link.value]
+    if link.access == "attribute" and link.owner and link.label:
+        attribute = link.label
+        box = [link.owner.value]
 
     def length() -> int:
-        if sys.getrefcount(box[0]) <= 2:
+        if sys.getrefcount(box[0]) <= 2:  # the box, and getrefcount() itself
             return -1
-        found = (
-            (item for _, name, item in members.members(box[0], 0) if name == label)
-            if label
-            else iter(box)
-        )
-        return members.length(next(found, None))
+        if attribute is None:
+            return members.length(box[0])
+        for _, name, value in members.members(box[0], 0):
+            if name == attribute:
+                return members.length(value)
+        return members.length(None)
 
     return length
 
@@ -203,97 +208,92 @@ def by_variable(
     heap: Heap, finder: StoreFinder, complete: Complete, *, gradients: bool
 ) -> list[HoldingVariable]:
     """The tensors with a graph, under the variable or the large collection that holds them."""
-    links, keepers = list(heap.tensors), dict[str, LiveHoldingVariable]()
-    inwards = reversed(heap.frames)
-    forward_passes = stacks.stack_of(
-        list(dropwhile(lambda frame: not _runs_a_module(frame), inwards))
-    )
+    links = list(heap.tensors)
     if gradients:
-        leaves = [link for link in links if link.value.requires_grad and link.value.is_leaf]
-        links += [
-            Link(leaf.value.grad, "attribute", "grad", leaf)
-            for leaf in leaves
-            if leaf.value.grad is not None
-        ]
+        links += _gradient_links(heap.tensors)
+    inside_modules = dropwhile(lambda frame: not _runs_a_module(frame), reversed(heap.frames))
+    forward_passes = stacks.stack_of(list(inside_modules))
+
+    variables: dict[str, LiveHoldingVariable] = {}
     for link in links:
-        if link.value.requires_grad and nodes.settled_grad_fn(link.value) is not None:
-            holder = _head_of_list(heap.holder(link))
-            whole = holder.collection()
-            name = (whole if whole and whole.parts[-1].size >= _LARGE else holder).variable
+        if nodes.graph_of(link.value) is None:
+            continue
+        holder = _head_of_linked_list(heap.holder(link))
+        name = _name_of(holder)
+        if name not in variables:
             is_local = holder.frame in forward_passes and not holder.depth
-            keeper = keepers.setdefault(
-                name, LiveHoldingVariable(name, complete, finder, is_local_to_a_module=is_local)
+            variables[name] = LiveHoldingVariable(
+                name, complete, finder, is_local_to_a_module=is_local
             )
-            keeper.holders.append(holder)
-            keeper.links.append(link)
-    return [*keepers.values()]
+        variables[name].holders.append(holder)
+        variables[name].links.append(link)
+    return [*variables.values()]
+
+
+def _gradient_links(links: Iterable[Link]) -> Iterator[Link]:
+    for link in links:
+        tensor = link.value
+        if tensor.requires_grad and tensor.is_leaf and tensor.grad is not None:
+            yield Link(tensor.grad, "attribute", "grad", link)
+
+
+def _name_of(holder: Holder) -> str:
+    collection = holder.collection()
+    if collection and collection.parts[-1].size >= _LARGE_COLLECTION:
+        return collection.variable
+    return holder.variable
 
 
 def _runs_a_module(frame: FrameType) -> bool:
-    """Whether it is inside the call of a module, or is a module's own forward(), called directly."""
-    if any(isinstance(found, weakref.ref) for found in module_calls.running(frame)):
+    """Whether it is inside the call of a module, or is a forward() that was called directly."""
+    if any(isinstance(caller, weakref.ref) for caller in module_calls.running(frame)):
         return True
     code = frame.f_code
-    owner = members.frame_variables(frame).get(code.co_varnames[0]) if code.co_argcount else None
-    if not members.is_a(owner, torch.nn.Module):
+    if not code.co_argcount:
         return False
-    forward = inspect.getattr_static(type(owner), "forward")
+    first_argument = members.frame_variables(frame).get(code.co_varnames[0])
+    if not members.is_a(first_argument, torch.nn.Module):
+        return False
+    forward = inspect.getattr_static(type(first_argument), "forward")
     return type(forward) is FunctionType and forward.__code__ is code
 
 
 def by_line(spans: Collection[weakref.ref[Span]], complete: Complete) -> list[HoldingVariable]:
-    """`spans` are this watch's: the leaks of an earlier one are still there."""
-    keepers: dict[Stack, LiveHoldingVariable] = {}
+    """All living tensors with a graph, by the line that made them.
+
+    `spans` are those of this watch. What an earlier watch leaked is still alive, and is left out.
+    """
+    variables: dict[Stack, LiveHoldingVariable] = {}
     for tensor in nodes.python_tensors():
-        node = nodes.settled_grad_fn(tensor) if tensor.requires_grad else None
-        if node is not None and (record := record_of(node)) and weakref.ref(record.span) in spans:
-            keepers.setdefault(record.stack, LiveHoldingVariable("", complete)).links.append(
-                Link(tensor, "hidden", "")
-            )
-    return [*sorted(keepers.values(), key=lambda keeper: -len(keeper.links))[:_LARGE]]
+        node = nodes.graph_of(tensor)
+        record = None if node is None else record_of(node)
+        if record and weakref.ref(record.span) in spans:
+            variable = variables.setdefault(record.stack, LiveHoldingVariable("", complete))
+            variable.links.append(Link(tensor, "hidden", ""))
+    largest_first = sorted(variables.values(), key=lambda variable: -len(variable.links))
+    return [*largest_first[:_MOST_UNNAMED_LINES]]
 
 
-def _head_of_list(holder: Holder) -> Holder:
-    """`last` for `last.previous.previous.loss`."""
-    labels = [
-        part.label if part.access == "attribute" else i for i, part in enumerate(holder.parts)
-    ]
-    triples = enumerate(zip(labels, labels[1:], labels[2:], strict=False))
-    repeat = next((i for i, (a, b, c) in triples if a == b == c), None)
-    return holder if repeat is None else Holder(holder.root, holder.parts[:repeat], holder.frame)
+def _head_of_linked_list(holder: Holder) -> Holder:
+    """`last` for `last.previous.previous.previous.loss`."""
+    parts = holder.parts
+    for start in range(len(parts) - 2):
+        three = parts[start : start + 3]
+        are_attributes = all(part.access == "attribute" for part in three)
+        if are_attributes and three[0].label == three[1].label == three[2].label:
+            return Holder(holder.root, parts[:start], holder.frame)
+    return holder
 
 
 def _spent_steps(graph: Graph) -> int:
-    def is_spent(node: Node) -> bool:
-        return node.has(State.FREED) or (
-            node.ran_in is not None and (node.ran_in.accumulates or not node.ran_in.creates)
-        )
-
-    return len({node.step for node in graph.nodes if not node.leaf and is_spent(node)})
+    return len({node.step for node in graph.nodes if _is_spent(node)})
 
 
-def _estimate_bytes(taken: Snapshot, sample: list[Node], rounds: int) -> float:
-    """Of all rounds. Only the oldest is charged with what they share."""
-    oldest = taken.graph.below([min(taken.graph.root_nodes, key=lambda node: node.sequence)])
-    oldest_bytes = sum(dict(_storages(taken, oldest)).values())
-    later_bytes = sum(dict(_storages(taken, [*oldest, *sample])).values()) - oldest_bytes
-    nodes_by_step = Counter(node.step for node in set(sample).difference(oldest) if not node.leaf)
-    later_rounds = nodes_by_step.total() / max(nodes_by_step.values()) if nodes_by_step else 1
-    return oldest_bytes + later_bytes / later_rounds * (rounds - 1)
-
-
-def _storages(taken: Snapshot, among: list[Node]) -> Iterator[tuple[int | None, int]]:
-    for node in among:
-        yield from (
-            (s.storage, s.bytes)
-            for s in node.saves
-            if s.state is not State.FREED and not s.is_parameter
-        )
-        if node.leaf and not node.leaf.is_parameter:
-            yield nodes.storage_of(taken.variable(node))
-        elif isinstance(live := taken.live[node.index], nodes.CustomNode):
-            yield from (
-                nodes.storage_of(value)
-                for value in vars(live).values()
-                if isinstance(value, torch.Tensor)
-            )
+def _is_spent(node: Node) -> bool:
+    if node.leaf:
+        return False
+    if node.has(State.FREED):
+        return True
+    # grad(create_graph=True) only prepares a later backward pass, which will use the node again.
+    call = node.ran_in
+    return call is not None and (call.accumulates or not call.creates)

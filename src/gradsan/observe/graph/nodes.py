@@ -43,7 +43,7 @@ class NodeRecorder:
         self.live_spans: set[weakref.ref[Span]] = set()
         self._forget_span = self.live_spans.discard
         self.may_be_deep = [False]
-        """Whether more than SAFE_DEPTH nodes may be alive. It is a list so that it can be shared."""
+        """Whether more than SAFE_DEPTH nodes may be alive. A list, so that it can be shared."""
         self.made_in_span = 0
         """How many nodes the span had at its last tick."""
         self._stopped = False

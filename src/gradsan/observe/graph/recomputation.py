@@ -17,11 +17,12 @@ from gradsan.model.graph import op_of
 from gradsan.model.site import Site, Stack, innermost
 from gradsan.model.words import dimensions
 from gradsan.observe import stacks
-from gradsan.observe.device import Answer
+from gradsan.observe.device import Answer, AwaitingAnswers
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.records import record_of
 
-_SAMPLED, _MOST_COMPARED = 64, 20_000
+_SAMPLED_VALUES = 64
+_MOST_COMPARED = 20_000
 _FIRST_SEEN = "gradsan.seen"
 """The key, in a node's metadata, of the number of the first Pass that came across it."""
 _pass_numbers = count()
@@ -39,51 +40,61 @@ class Pass:
     """Some values of each tensor that it saved."""
     logged: set[int] = field(default_factory=set)
     calls: list[tuple[int, Site | None]] = field(default_factory=list)
-    """For a recomputation: each call of a torch function, with the next sequence number at that time."""
+    """In a recomputation: the next sequence number and the line at each torch call."""
 
     def before(self, name: str, arguments: object, options: object) -> None:
         with suppress(Exception):  # the op then has no line
-            self.calls.append((nodes.next_sequence(), innermost(stacks.caller(sys._getframe())[0])))  # noqa: SLF001
+            self.calls.append((nodes.next_sequence(), innermost(_users_stack())))
 
     def after(self, name: str, token: object, result: object, frame: object) -> None:
         pass
 
     def _has_made(self, node: nodes.LiveNode) -> bool:
-        """Sequence numbers are per thread, and a GPU recomputes on another thread than the one that made the inputs.
+        """A GPU recomputes on another thread, whose numbers may match those of the inputs' nodes.
 
-        Their numbers can fall in this run's range, but the first run has come across those nodes already.
+        So the range is not enough. But the first run has come across those nodes already.
         """
         if node.metadata.setdefault(_FIRST_SEEN, self.number) < self.number:
             return False
         return self.start <= nodes.sequence(node) < nodes.next_sequence()
 
     def _describe(self, node: nodes.LiveNode, here: Site | None) -> RegionOp:
+        has_shape = nodes.output_shape(node) is not None
+        form = _form(nodes.output_forms(node)[0]) if has_shape else ""
+        return RegionOp(op_of(node.name()), self._site_of(node, here), form)
+
+    def _site_of(self, node: nodes.LiveNode, here: Site | None) -> Site | None:
         """`here` is for the op under way, whose node may have no record yet."""
-        place = bisect.bisect(self.calls, nodes.sequence(node), key=lambda call: call[0])
-        record, shape = None if self.calls else record_of(node), nodes.output_shape(node)
-        site = self.calls[place - 1][1] if place else innermost(record.stack) if record else here
-        return RegionOp(
-            op_of(node.name()), site, "" if shape is None else _form(nodes.output_forms(node)[0])
-        )
+        if self.calls:
+            position = bisect.bisect(self.calls, nodes.sequence(node), key=lambda call: call[0])
+            return self.calls[position - 1][1] if position else here
+        record = record_of(node)
+        return innermost(record.stack) if record else here
 
     def note(self, saved: torch.Tensor) -> RegionOp:
-        """Logs the ops that led to a saved tensor, and then that tensor."""
-        here = innermost(stacks.caller(sys._getframe())[0])  # noqa: SLF001
-        new, waiting = {}, [made := nodes.settled_grad_fn(saved)]
-        while waiting:
-            node = waiting.pop()
-            if node is None or type(node) is nodes.ACCUMULATE_GRAD:
+        """Logs the ops that led to a saved tensor, and then that tensor. Gives what made it."""
+        here = innermost(_users_stack())
+        maker = nodes.settled_grad_fn(saved)
+        new = {}
+        pending = [] if maker is None else [maker]
+        while pending:
+            node = pending.pop()
+            if type(node) is nodes.ACCUMULATE_GRAD or not self._has_made(node):
                 continue
-            if self._has_made(node) and (number := nodes.sequence(node)) not in self.logged:
+            number = nodes.sequence(node)
+            if number not in self.logged:
                 self.logged.add(number)
                 new[number] = self._describe(node, here)
-                waiting += [other for other, _ in nodes.edges(node)]
-        self.ops += [*(new[number] for number in sorted(new)), RegionOp("", here, _form(saved))]
-        return (
-            self._describe(made, here)
-            if made is not None and self._has_made(made)
-            else self.ops[-1]
-        )
+                pending += nodes.inputs_of(node)
+        self.ops += [new[number] for number in sorted(new)]
+        self.ops.append(RegionOp("", here, _form(saved)))
+        if maker is not None and self._has_made(maker):
+            return self._describe(maker, here)
+        return self.ops[-1]
+
+
+def _users_stack() -> Stack:
+    return stacks.users_stack(sys._getframe())  # noqa: SLF001
 
 
 def _form(value: Any) -> str:
@@ -92,35 +103,38 @@ def _form(value: Any) -> str:
 
 
 def sample_of(tensor: torch.Tensor, *, is_output: bool = False) -> torch.Tensor | None:
-    """Kernels also save running statistics and workspaces, which may differ. Those have no graph."""
-    is_activation = (
-        is_output
-        or nodes.settled_grad_fn(tensor) is not None
-        or (tensor.is_cpu and tensor.dim() > 1)
-    )
-    if not (
-        is_activation
-        and nodes.has_plain_data(tensor)
-        and tensor.is_floating_point()
-        and tensor.element_size() > 1
-    ):
+    """A copy of a few of its values. None if comparing them would prove nothing."""
+    if not (is_output or _is_activation(tensor)) or not nodes.has_plain_data(tensor):
         return None
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].clone()
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return None
+    stride = tensor.numel() // _SAMPLED_VALUES | 1  # odd, so as not to stay in one column
+    return tensor.detach().flatten()[::stride].clone()
+
+
+def _is_activation(tensor: torch.Tensor) -> bool:
+    """Kernels also save running statistics and workspaces, which have no graph and may differ."""
+    if nodes.settled_grad_fn(tensor) is not None:
+        return True
+    return tensor.is_cpu and tensor.dim() > 1
 
 
 def differ(first: torch.Tensor, second: torch.Tensor) -> Answer:
     """By more than another order of summing could explain."""
-    tolerance, (a, b) = 1e-3 if first.element_size() > 2 else 5e-2, (first.float(), second.float())
-    return Answer((a - b).abs().sum() > tolerance * a.abs().sum() + 1e-6)
+    tolerance = 1e-3 if first.element_size() > 2 else 5e-2
+    difference = (first.float() - second.float()).abs().sum()
+    return Answer(difference > tolerance * first.float().abs().sum() + 1e-6)
 
 
 class Recomputations:
     def __init__(self, is_traced: Callable[[], bool], on_fault: Callable[[str], None]) -> None:
-        self.is_traced, self.on_fault = is_traced, on_fault
+        self.is_traced = is_traced
+        self.on_fault = on_fault
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._latest: tuple[Pass, Pass] | None = None
-        self._asked: list[tuple[Answer, Mismatch]] = []
-        self._comparisons_left, self._is_on = _MOST_COMPARED, True
+        self._mismatches = AwaitingAnswers[Mismatch]()
+        self._comparisons_left = _MOST_COMPARED
+        self._is_on = True
 
     def install(self, undo: ExitStack) -> None:
         with self._guarded():
@@ -139,11 +153,12 @@ class Recomputations:
     def _begin(self, region: Any) -> Pass | None:
         if self._is_on and self.is_traced() and not compiler.is_tracing():
             with self._guarded():
-                return self._passes.setdefault(region, Pass(stacks.caller(sys._getframe())[0]))  # noqa: SLF001
+                return self._passes.setdefault(region, Pass(_users_stack()))
         return None
 
     def _forward_begins(self, region: Any) -> checkpoints.OnSave | None:
-        if (first := self._begin(region)) is None:
+        first = self._begin(region)
+        if first is None:
             return None
 
         def on_save(tensor: torch.Tensor) -> None:
@@ -155,87 +170,97 @@ class Recomputations:
 
     def _recomputation_begins(self, region: Any) -> checkpoints.OnSave | None:
         self._latest = None
-        if not self._is_on or region is None or (first := self._passes.get(region)) is None:
+        if not self._is_on or region is None or region not in self._passes:
             return None
-        self._latest = first, (second := Pass(first.stack))
+        first = self._passes[region]
+        second = Pass(first.stack)
+        self._latest = first, second
         if self.is_traced():
             with self._guarded():
                 checkpoints.observe_recomputation(region, second)
 
         def on_save(tensor: torch.Tensor) -> None:
             with self._guarded():
-                maker, number = second.note(tensor), len(second.samples)
-                second.samples.append(None)
-                if number < len(first.samples):
-                    earlier = _first_difference(first, second, is_over=False)
-                    self._compare(
-                        first.samples[number],
-                        sample_of(tensor),
-                        earlier or Mismatch(first.stack, maker, maker),
-                    )
+                self._compare_save(first, second, tensor)
 
         return on_save
+
+    def _compare_save(self, first: Pass, second: Pass, tensor: torch.Tensor) -> None:
+        maker = second.note(tensor)
+        number = len(second.samples)
+        second.samples.append(None)
+        if number >= len(first.samples):
+            return
+        # If the values differ, an earlier difference in the ops is the better explanation.
+        mismatch = _first_difference(first, second, is_over=False)
+        if mismatch is None:
+            mismatch = Mismatch(first.stack, maker, maker)
+        self._compare(first.samples[number], sample_of(tensor), mismatch)
 
     def _compare(
         self, first: torch.Tensor | None, second: torch.Tensor | None, mismatch: Mismatch
     ) -> None:
-        if first is not None and second is not None and first.shape == second.shape:
-            self._comparisons_left -= 1
-            if (answer := differ(first, second)).value is not False:
-                self._asked.append((answer, mismatch))
+        if first is None or second is None or first.shape != second.shape:
+            return
+        self._comparisons_left -= 1
+        answer = differ(first, second)
+        if answer.value is not False:
+            self._mismatches.add(answer, mismatch)
 
     def _reentrant_ran(self, node: nodes.LiveNode, outputs: Any) -> None:
-        if first := self._begin(node):
-            with self._guarded():
-                tensors = [
-                    one
-                    for one in (outputs if type(outputs) is tuple else [outputs])
-                    if torch.is_tensor(one)
-                ]
-                first.samples = [
-                    sample_of(one, is_output=True) for one in tensors if one.is_floating_point()
-                ]
+        first = self._begin(node)
+        if first is None:
+            return
+        with self._guarded():
+            first.samples = []
+            for output in outputs if type(outputs) is tuple else [outputs]:
+                if torch.is_tensor(output) and output.is_floating_point():
+                    first.samples.append(sample_of(output, is_output=True))
 
     def nested_call_begins(self, backward: Backward) -> None:
-        node, outputs = nodes.running_node(), backward.request.outputs
-        if (
-            self._is_on
-            and checkpoints.is_reentrant(node)
-            and (first := self._passes.pop(node, None))
-        ):
-            with self._guarded():
-                for sample, output in zip(first.samples, outputs, strict=False):
-                    if len(first.samples) == len(
-                        outputs
-                    ):  # else it is unknown which of them were left out
-                        self._compare(sample, sample_of(output), Mismatch(first.stack, None, None))
+        """A reentrant checkpoint calls backward() on the outputs that it has recomputed."""
+        node = nodes.running_node()
+        if not self._is_on or not checkpoints.is_reentrant(node):
+            return
+        first = self._passes.pop(node, None)
+        outputs = backward.request.outputs
+        # It leaves out the outputs that need no gradient, and it is unknown which those are.
+        if first is None or len(first.samples) != len(outputs):
+            return
+        with self._guarded():
+            for sample, output in zip(first.samples, outputs, strict=True):
+                self._compare(sample, sample_of(output), Mismatch(first.stack, None, None))
 
     def cause_of_error(self) -> Mismatch | None:
-        latest, self._latest, self._asked = self._latest, None, []
-        return latest and (
-            _first_difference(*latest, is_over=True) or Mismatch(latest[0].stack, None, None)
-        )
+        latest = self._latest
+        self._latest = None
+        self._mismatches.clear()
+        if latest is None:
+            return None
+        first, second = latest
+        return _first_difference(first, second, is_over=True) or Mismatch(first.stack, None, None)
 
     def silent_mismatches(self) -> list[Mismatch]:
-        """The first of each region whose values were not the same, as far as the device has answered."""
-        found: dict[Stack, Mismatch] = {}
-        while self._asked and (differs := self._asked[0][0].value) is not None:
-            mismatch = self._asked.pop(0)[1]
-            if differs:
-                found.setdefault(mismatch.region, mismatch)
-                self._comparisons_left = 0  # all that follows differs too
-        return list(found.values())[:1]
+        """The first difference in values, as far as the device has answered."""
+        mismatches = list(self._mismatches.confirmed())
+        if mismatches:
+            self._comparisons_left = 0  # all that follows differs too
+        return mismatches[:1]
 
 
 def _first_difference(first: Pass, second: Pass, *, is_over: bool) -> Mismatch | None:
+    """Unless the recomputation `is_over`, it may yet run the ops that it lacks."""
     if not is_over and first.ops[: len(second.ops)] == second.ops:
         return None
-    for a, b in zip_longest(first.ops, second.ops):
-        if (
-            a is None
-            or b is None
-            or (a.op, a.form) != (b.op, b.form)
-            or (a.site and b.site and a.site != b.site)
-        ):
-            return Mismatch(first.stack, a, b) if b or is_over else None
+    for forward, recomputed in zip_longest(first.ops, second.ops):
+        if recomputed is None and not is_over:
+            return None
+        if forward is None or recomputed is None or not _are_alike(forward, recomputed):
+            return Mismatch(first.stack, forward, recomputed)
     return None
+
+
+def _are_alike(first: RegionOp, second: RegionOp) -> bool:
+    if (first.op, first.form) != (second.op, second.form):
+        return False
+    return not first.site or not second.site or first.site == second.site

@@ -239,7 +239,7 @@ class RepeatedCalls:
             self.skippable[call.first_place] = callees
 
     def name_nodes(self, walked: Iterable[LiveNode]) -> None:
-        """PyTorch does not tell the op of a new node, so templates get theirs from the next walk."""
+        """PyTorch does not tell a new node's op, so templates get theirs from the next walk."""
         unnamed = [(start, template) for start, template in self._unnamed if not template.names]
         self._unnamed = []
         if not unnamed:

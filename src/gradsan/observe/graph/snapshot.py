@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -18,28 +17,15 @@ from gradsan.observe.heap.holders import Heap
 MOST_HOLDERS = 6
 _MOST_ATTRIBUTES = 1000
 _MANY_NODES = 500
-_ELEMENTWISE = frozenset(
-    {
-        "Add",
-        "Sub",
-        "Rsub",
-        "Mul",
-        "Div",
-        "Neg",
-        "Pow",
-        "Sqrt",
-        "Log",
-        "Exp",
-        "Abs",
-        "Clone",
-        "ToCopy",
-    }
-)
+_MOST_ATTACHED = 1000
+_ELEMENTWISE = frozenset({
+    "Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Log", "Exp", "Abs", "Clone", "ToCopy"
+})  # fmt: skip
 
 
 @dataclass
 class Snapshot:
-    """A graph, with the live nodes behind it. It keeps them alive, so it must not outlive the question."""
+    """A graph, with the live nodes behind it. It keeps them alive, so it must not be kept."""
 
     graph: Graph
     live: list[LiveNode]
@@ -47,8 +33,7 @@ class Snapshot:
 
     def find(self, values: Iterable[Any]) -> list[Node]:
         """The nodes of those tensors and edges that are in the graph."""
-        found = (self.numbers.get(nodes.node_of(value)) for value in values)
-        return [self.graph.nodes[i] for i in found if i is not None]
+        return [self.node(live) for live in nodes.nodes_of(values) if live in self.numbers]
 
     def node(self, live: LiveNode) -> Node:
         return self.graph.nodes[self.numbers[live]]
@@ -58,12 +43,13 @@ class Snapshot:
         return tensor
 
     def name_from(self, heap: Heap) -> None:
-        for live, found in _held(heap).items():
+        for live, holders in _holders_by_node(heap).items():
             if live in self.numbers:
-                self.graph.nodes[self.numbers[live]].holders = found
+                self.node(live).holders = holders
         leaves = {node.leaf.identity: node for node in self.graph.nodes if node.leaf}
         for link in heap.tensors:
-            if (node := leaves.get(id(link.value))) and len(node.holders) < MOST_HOLDERS:
+            node = leaves.get(id(link.value))
+            if node and len(node.holders) < MOST_HOLDERS:
                 node.holders += (heap.holder(link),)
 
 
@@ -76,53 +62,48 @@ def take(
     walked: dict[LiveNode, int] | None = None,
     freed: Collection[LiveNode] = (),
 ) -> Snapshot:
-    """The graph under the outputs, and under `also`, which are not roots. OverflowError past `limit` nodes.
+    """The graph under the outputs. It raises OverflowError past `limit` nodes.
 
-    `probe` is that of saves.read, or None to leave the saves out. `walked` spares a second walk; a root that it
-    lacks is described alone, without inputs. Of `freed`, which a call has just freed, few saves need to be looked at.
+    `also` are further tensors whose graphs are included, though they are not roots.
+    `probe` is that of saves.read(), or None to leave the saves out.
+    `walked` spares a second walk. A root that it lacks is described alone, without its inputs.
+    `freed` are nodes that a call has just freed, of which few need to be looked at.
     """
-    roots = [node for node in map(nodes.node_of, outputs) if node is not None]
-    numbers = walked or nodes.walk(
-        [*roots, *(node for node in map(nodes.node_of, also) if node is not None)], limit
-    )
+    roots = nodes.nodes_of(outputs)
+    numbers = walked or nodes.walk(roots + nodes.nodes_of(also), limit)
     if numbers is None:
         raise OverflowError(f"the graph has more than {limit:,} nodes")
-    tops = [root for root in dict.fromkeys(roots) if root not in numbers]
-    if tops:
-        numbers = numbers | {top: index for index, top in enumerate(tops, len(numbers))}
-    described = _describe(
-        numbers, probe, set(freed) if len(freed) > _MANY_NODES else set(), set(tops)
-    )
+    lone_roots = [root for root in dict.fromkeys(roots) if root not in numbers]
+    if lone_roots:
+        numbers = numbers | {root: index for index, root in enumerate(lone_roots, len(numbers))}
+
+    described = _describe(numbers, set(lone_roots))
+    if probe is not None:
+        _add_saves(described, numbers, probe, freed)
     if not nodes.KNOWS_FORMS:
-        scalars = (
-            nodes.node_of(one)
-            for one in outputs
-            if isinstance(one, torch.Tensor) and one.numel() == 1
-        )
-        _mark_scalars(described, [numbers[node] for node in scalars if node is not None])
-    return Snapshot(Graph(described, [numbers[root] for root in roots]), list(numbers), numbers)
+        scalars = nodes.nodes_of(filter(_is_scalar, outputs))
+        _mark_scalars(described, [numbers[node] for node in scalars])
+    graph = Graph(described, [numbers[root] for root in roots])
+    return Snapshot(graph, list(numbers), numbers)
 
 
-def _describe(
-    numbers: dict[LiveNode, int], probe: bool | None, freed: set[LiveNode], tops: set[LiveNode]
-) -> list[Node]:
-    described, number = [], numbers.get
-    saving = {
-        kind for kind in set(map(type, numbers)) if probe is not None and saves.may_save(kind)
-    }
-    freed_saves: dict[object, tuple[Save, ...]] = {}
-    # Nodes share their equal names and shapes, which would otherwise be a third of a snapshot's memory.
+def _describe(numbers: dict[LiveNode, int], lone_roots: set[LiveNode]) -> list[Node]:
+    described = []
+    # Nodes share their equal names and shapes, which would otherwise take a third of the memory.
     names: dict[str, str] = {}
     shapes: dict[Shape | None, Shape | None] = {}
     for live, index in numbers.items():
-        inputs = () if live in tops else tuple([number(other) for other, _ in live.next_functions])
-        name, shape = live.name(), nodes.output_shape(live)
-        described.append(
-            node := Node(index, names.setdefault(name, name), nodes.sequence(live), inputs)
-        )
+        name = live.name()
+        node = Node(index, names.setdefault(name, name), nodes.sequence(live))
+        if live not in lone_roots:
+            node.inputs = tuple([numbers.get(other) for other, _ in live.next_functions])
+        shape = nodes.output_shape(live)
         node.shape = shapes.setdefault(shape, shape)
-        if (record := record_of(live)) is not None:
-            node.stack, node.born, node.step = record.stack, record.span.index, record.span.step
+        record = record_of(live)
+        if record is not None:
+            node.stack = record.stack
+            node.born = record.span.index
+            node.step = record.span.step
         metadata = live.metadata
         node.ran_in = metadata.get(FREED_BY)
         node.earlier_holders = metadata.get(HELD, ())
@@ -130,60 +111,78 @@ def _describe(
         if type(live) is ACCUMULATE_GRAD:
             variable = live.variable
             node.leaf = Leaf(id(variable), isinstance(variable, torch.nn.Parameter))
-        elif type(live) in saving:
-            node.opaque, node.reads_saves = saves.is_opaque(live), saves.reads_saves(live)
-            if live in freed and not node.opaque:
-                # PyTorch tells of a freed save only by raising, which is slow. One line's op saves the same each time.
-                alike = type(live), id(node.stack), tuple([one is None for one in inputs])
-                if alike not in freed_saves:
-                    freed_saves[alike] = _saves_of(live, probe=bool(probe))
-                node.saves = freed_saves[alike]
-            else:
-                node.saves = _saves_of(live, probe=bool(probe))
+        described.append(node)
     return described
+
+
+def _add_saves(
+    described: list[Node], numbers: dict[LiveNode, int], probe: bool, freed: Collection[LiveNode]
+) -> None:
+    saving_types = set(filter(saves.may_save, set(map(type, numbers)))) - {ACCUMULATE_GRAD}
+    # PyTorch tells of a freed save only by raising, which is slow. But the op of one line saves the
+    # same each time, so in a large graph one freed node can stand for the others.
+    freed_alike = set(freed) if len(freed) > _MANY_NODES else set()
+    freed_saves: dict[object, tuple[Save, ...]] = {}
+    for node, live in zip(described, numbers, strict=True):
+        if type(live) not in saving_types:
+            continue
+        node.opaque = saves.is_opaque(live)
+        node.reads_saves = saves.reads_saves(live)
+        if node.opaque or live not in freed_alike:
+            node.saves = _saves_of(live, probe=probe)
+            continue
+        constant_operands = tuple([index is None for index in node.inputs])
+        key = type(live), id(node.stack), constant_operands
+        if key not in freed_saves:
+            freed_saves[key] = _saves_of(live, probe=probe)
+        node.saves = freed_saves[key]
 
 
 def _saves_of(live: LiveNode, *, probe: bool) -> tuple[Save, ...]:
     return tuple([save for save, _ in saves.read(live, probe=probe)])
 
 
-def _mark_scalars(described: list[Node], pending: list[int]) -> None:
-    """Where nodes do not tell their shapes: the operands of an elementwise op on one number are single numbers too."""
-    for node in map(described.__getitem__, pending):
-        if node.shape is None:
-            node.shape = ()
-            pending += [
-                index for index in node.inputs if index is not None and node.op in _ELEMENTWISE
-            ]
+def _is_scalar(output: object) -> bool:
+    return isinstance(output, torch.Tensor) and output.numel() == 1
 
 
-def _held(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
-    found: dict[LiveNode, tuple[Holder, ...]] = {}
+def _mark_scalars(described: list[Node], scalars: list[int]) -> None:
+    """In torch 2.4 nodes tell no shapes. But an elementwise op makes a scalar only of scalars."""
+    for index in scalars:
+        node = described[index]
+        if node.shape is not None:
+            continue
+        node.shape = ()
+        if node.op in _ELEMENTWISE:
+            scalars += [operand for operand in node.inputs if operand is not None]
+
+
+def _holders_by_node(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
+    by_node: dict[LiveNode, tuple[Holder, ...]] = {}
     for link in heap.tensors:
-        node = nodes.settled_grad_fn(link.value) if link.value.requires_grad else None
-        if node is not None and len(found.get(node, ())) < MOST_HOLDERS:
-            found[node] = (*found.get(node, ()), heap.holder(link))
-    return found
+        node = nodes.graph_of(link.value)
+        if node is None:
+            continue
+        holders = by_node.get(node, ())
+        if len(holders) < MOST_HOLDERS:
+            by_node[node] = (*holders, heap.holder(link))
+    return by_node
 
 
 def remember_holders(heap: Heap, history: History) -> None:
     """By the time that a reuse fails, the variable has usually been given a new value."""
-    for node, found in _held(heap).items():
-        nodes.edges(node)
-        node.metadata.setdefault(HELD, found)
-        attributes = [str(holder) for holder in found if holder.depth]
-        if (
-            attributes
-            and len(history.held_graphs) < _MOST_ATTRIBUTES
-            and (record := record_of(node))
-        ):
+    for node, holders in _holders_by_node(heap).items():
+        nodes.edges(node)  # Python has now seen the node, so it must not die recursively
+        node.metadata.setdefault(HELD, holders)
+        attributes = [str(holder) for holder in holders if holder.depth]
+        if not attributes or len(history.held_graphs) >= _MOST_ATTRIBUTES:
+            continue
+        record = record_of(node)
+        if record:
             history.held_graphs.update(dict.fromkeys(attributes, record.stack))
 
 
 def attached_identifiers(heap: Heap) -> set[str]:
-    attached = (
-        link
-        for link in heap.tensors
-        if link.value.requires_grad and nodes.settled_grad_fn(link.value)
-    )
-    return {heap.holder(link).identifier for link in islice(attached, 1000)}
+    """The names under which the program holds tensors with graphs."""
+    attached = [link for link in heap.tensors if nodes.graph_of(link.value)]
+    return {heap.holder(link).identifier for link in attached[:_MOST_ATTACHED]}

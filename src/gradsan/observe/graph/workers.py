@@ -1,4 +1,8 @@
-"""Nodes that a backward pass made itself. They have no user's frame, so their sequence numbers tell which pass."""
+"""Nodes that a backward pass made itself, under create_graph=True.
+
+They have no frame of the user's, so only their sequence numbers tell which pass made them. On a GPU
+the pass runs on a worker, a thread of PyTorch's own, which numbers its nodes by itself.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -12,10 +16,10 @@ from gradsan.model.graph import Graph
 from gradsan.model.history import History
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.numbering import Numbering
-from gradsan.observe.graph.records import forget_unrecorded, record_of
+from gradsan.observe.graph.records import forget_unrecorded, stack_of
 
 _USUAL_NODES = 20_000
-"""Where the count of a device's thread ends is not seen, so a pass is taken to make up to this many."""
+"""The end of a worker's count is not seen, so a pass is taken to make up to this many nodes."""
 
 
 def runs_on_worker(output: object) -> bool:
@@ -23,6 +27,8 @@ def runs_on_worker(output: object) -> bool:
 
 
 class _Start:
+    """A hook on a root, which runs on the worker as the pass begins."""
+
     def __init__(self, call: Call) -> None:
         self.call = call
 
@@ -36,7 +42,7 @@ compiler.hide(_Start.__call__)
 
 
 def follow_worker(backward: Backward) -> bool:
-    """Learns where the count of the device's thread stands when the pass begins, if it runs on one."""
+    """Whether the pass runs on a worker. If so, it notes where the worker's count begins."""
     with nodes.unobserved():
         roots = [output.grad_fn for output in backward.request.outputs if runs_on_worker(output)]
     backward.cleanup += tuple(root.register_prehook(_Start(backward.call)).remove for root in roots)
@@ -44,22 +50,23 @@ def follow_worker(backward: Backward) -> bool:
 
 
 def top_sequence(outputs: Sequence[Any]) -> int:
-    """The number of a root that a device's thread made says nothing of the nodes under it."""
+    """As nodes.top_sequence(). But the number of a root that a worker made says nothing."""
     with nodes.unobserved():
-        records = [record_of(node) for node in map(nodes.node_of, outputs) if node is not None]
-    return (
-        nodes.top_sequence(outputs)
-        if all(record and record.stack for record in records)
-        else nodes.next_sequence()
-    )
+        are_all_users = all(map(stack_of, nodes.nodes_of(outputs)))
+    return nodes.top_sequence(outputs) if are_all_users else nodes.next_sequence()
 
 
 def attribute(graph: Graph, history: History) -> None:
+    """Gives each node that a pass made the line and the step of that pass."""
     numbering = Numbering(history)
     for node in graph.nodes:
         if node.leaf or node.stack:
             continue
-        if made := numbering.find_pass(node.sequence):
-            maker, node.sequence = made
-            graph.whole_pass = None
-            node.stack, node.born, node.step = maker.stack, maker.index + 1, maker.step
+        made = numbering.find_pass(node.sequence)
+        if made is None:
+            continue
+        node.sequence = made.sequence
+        node.stack = made.call.stack
+        node.born = made.call.index + 1
+        node.step = made.call.step
+        graph.whole_pass = None  # the order that was worked out no longer holds

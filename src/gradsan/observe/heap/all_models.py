@@ -10,11 +10,16 @@ from gradsan.model.leaves import Owner, Place
 
 
 def _in_process() -> list[Module]:
-    modules = [
-        one for one in gc.get_objects() if issubclass(type(one), Module) and "_modules" in vars(one)
-    ]
-    inner = {id(part) for module in modules for part in Module.children(module)}
+    """The modules that are not part of another."""
+    modules = list(filter(_is_initialised_module, gc.get_objects()))
+    inner: set[int] = set()
+    for module in modules:
+        inner.update(map(id, Module.children(module)))
     return [module for module in modules if id(module) not in inner]
+
+
+def _is_initialised_module(value: object) -> bool:
+    return issubclass(type(value), Module) and "_modules" in vars(value)
 
 
 def owning(wanted: set[int]) -> list[Module]:
@@ -23,8 +28,13 @@ def owning(wanted: set[int]) -> list[Module]:
 
 
 def places(wanted: set[int]) -> dict[int, Place]:
-    """Every model in the process is looked at. Its class stands in for the variable that holds it."""
-    return {key: place for top in _in_process() for key, place in _places_in(top) if key in wanted}
+    """A model's class stands in for the variable that holds it."""
+    places = {}
+    for model in _in_process():
+        for leaf, place in _places_in(model):
+            if leaf in wanted:
+                places[leaf] = place
+    return places
 
 
 def _places_in(model: Module) -> Iterator[tuple[int, Place]]:
@@ -34,7 +44,5 @@ def _places_in(model: Module) -> Iterator[tuple[int, Place]]:
         chain = [modules[".".join(labels[:depth])] for depth in range(len(labels))]
         owners = [Owner(id(module), "module", not module.training) for module in chain]
         parts = tuple(Part("attribute", label, "module") for label in labels)
-        yield (
-            id(parameter),
-            Place(Holder(type(model).__name__, parts), (*owners, Owner(id(parameter), "tensor"))),
-        )
+        owners.append(Owner(id(parameter), "tensor"))
+        yield id(parameter), Place(Holder(type(model).__name__, parts), tuple(owners))

@@ -1,11 +1,15 @@
-"""What an object holds, read without running any of its code."""
+"""What an object holds, read without running any of its code.
+
+A property, a __getattr__ or a metaclass of the user's could do anything. So this reads through the
+built-in types' own descriptors, and tells types apart by id, since a class need not be hashable.
+"""
 
 import gc
 import inspect
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -18,25 +22,9 @@ from gradsan.source.ownership import is_users
 Member = tuple[str, object, object]
 """How it is reached (a Part's access), under which label, and the value."""
 
-ATOMS = frozenset(
-    map(
-        id,
-        (
-            str,
-            bytes,
-            int,
-            float,
-            complex,
-            bool,
-            type(None),
-            range,
-            torch.dtype,
-            torch.device,
-            torch.Size,
-        ),
-    )
-)
-"""The ids of the types that hold no tensor. A class of the user's may not be hashable."""
+_PYTHON_ATOMS = (str, bytes, int, float, complex, bool, type(None), range)
+ATOMS = frozenset(map(id, (*_PYTHON_ATOMS, torch.dtype, torch.device, torch.Size)))
+"""The ids of the types that hold no tensor."""
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _TABLES = frozenset(map(id, (OrderedDict, dict, set)))
 _KEYED_MODULES = (torch.nn.ModuleDict, torch.nn.ParameterDict)
@@ -50,14 +38,18 @@ _OPAQUE_HOLDERS: tuple[type, ...] = (
     map,
     enumerate,
 )
+"""Their contents have no names, and only the garbage collector can list them."""
+_BUILT_IN_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 def frame_variables(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    # Before 3.13 the frame keeps this snapshot, and with it tensors that the program has since let go of.
+    # Before Python 3.13 a function's frame keeps this snapshot, and with it tensors that the
+    # program later lets go of. It is emptied, unless the program or a debugger has it too.
     only_the_frame_has_it = sys.getrefcount(snapshot) == 3 and frame.f_trace is None
-    if type(snapshot) is dict and frame.f_code.co_flags & 1 and only_the_frame_has_it:
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if type(snapshot) is dict and is_function and only_the_frame_has_it:
         code = frame.f_code
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             snapshot.pop(name, None)
@@ -88,119 +80,120 @@ def length(value: Any) -> int:
 
 
 def attributes(value: object) -> dict[str, Any]:
+    """From its __dict__ and its slots."""
     kind: Any = type(value)
-    descriptor, slots = (
-        _layout(kind)
-        if type(kind) is type or isinstance(kind, Hashable)
-        else _layout.__wrapped__(kind)
-    )
-    found = dict(descriptor.__get__(value)) if descriptor else {}
+    is_hashable = type(kind) is type or isinstance(kind, Hashable)
+    dict_descriptor, slots = _layout(kind) if is_hashable else _layout.__wrapped__(kind)
+    by_name = dict(dict_descriptor.__get__(value)) if dict_descriptor else {}
     for name, slot in slots:
         try:
-            found[name] = slot.__get__(value)
-        except AttributeError:
+            by_name[name] = slot.__get__(value)
+        except AttributeError:  # the slot is empty
             continue
-    return found
+    return by_name
 
 
 @lru_cache(maxsize=4096)
 def _layout(kind: Any) -> tuple[Any, list[tuple[str, Any]]]:
-    members = [
-        item for base in type.mro(kind) for item in type.__dict__["__dict__"].__get__(base).items()
-    ]
-    built_in = (types.GetSetDescriptorType, types.MemberDescriptorType)
-    descriptor = next(
-        (value for name, value in members if name == "__dict__" and type(value) in built_in), None
-    )
-    slots = [
-        item
-        for item in members
-        if type(item[1]) is types.MemberDescriptorType and not item[0].startswith("__")
-    ]
-    return descriptor, slots
+    dict_descriptor = None
+    slots = []
+    for base in type.mro(kind):
+        for name, value in _namespace_of(base).items():
+            if name == "__dict__":
+                if dict_descriptor is None and type(value) in _BUILT_IN_DESCRIPTORS:
+                    dict_descriptor = value
+            elif type(value) is types.MemberDescriptorType and not name.startswith("__"):
+                slots.append((name, value))
+    return dict_descriptor, slots
+
+
+def _namespace_of(kind: type) -> Mapping[str, Any]:
+    namespace: Mapping[str, Any] = type.__dict__["__dict__"].__get__(kind)
+    return namespace
+
+
+def _module_name_of(kind: type) -> object:
+    return type.__dict__["__module__"].__get__(kind)
+
+
+def _labelled(access: str, pairs: Iterable[tuple[object, object]]) -> list[Member]:
+    return [(access, label, value) for label, value in pairs]
 
 
 def members(value: Any, most: int, most_layers: int = sys.maxsize) -> list[Member]:
-    """Of a container with more than `most` items, those at its two ends. Likewise of a module's layers."""
+    """Of a container with over `most` items it gives the two ends, as of a module's layers."""
     kind = type(value)
     if kind is types.FunctionType:
         return _function_members(value)
     if issubclass(kind, torch.nn.Module):
         return _module_members(value, most_layers)
     if issubclass(kind, dict):
-        return [
-            ("key", key, item) for _, (key, item) in _ends(dict.items(value), length(value), most)
-        ]
-    if issubclass(kind, tuple) and type(fields := kind.__dict__.get("_fields")) is tuple:
-        return [
-            ("attribute", name, item)
-            for name, item in zip(fields, tuple.__iter__(value), strict=False)
-        ]
-    for sequence in (list, tuple, deque):
-        if issubclass(kind, sequence):
-            items = value if kind is sequence else list(sequence.__iter__(value))
-            return [("index", i, item) for i, item in _ends(items, len(items), most)]
+        items = _ends(dict.items(value), length(value), most)
+        return [("key", key, item) for _, (key, item) in items]
+    if issubclass(kind, list | tuple | deque):
+        return _sequence_members(value, most)
     if kind in (set, frozenset):
         return [("hidden", "", item) for item in islice(value, most)]
     if kind is types.MethodType:
         return [("attribute", BOUND_OBJECT, value.__self__)]
     if kind is types.GeneratorType:
-        return (
-            [("variable", *item) for item in frame_variables(value.gi_frame).items()]
-            if value.gi_frame
-            else []
-        )
+        if value.gi_frame is None:
+            return []
+        return _labelled("variable", frame_variables(value.gi_frame).items())
     if issubclass(kind, _OPAQUE_HOLDERS):
-        return [
-            ("hidden", "", item)
-            for item in gc.get_referents(value)[: most * 4]
-            if not callable(item)
-        ]
+        referents = gc.get_referents(value)[: most * 4]
+        return [("hidden", "", item) for item in referents if not callable(item)]
     if issubclass(kind, type):
         return _class_members(value)
     if issubclass(kind, types.ModuleType):
-        namespace = attributes(value)
-        file = namespace.get("__file__")
-        own = type(file) is str and is_users(file)
-        return (
-            [("attribute", *item) for item in namespace.items() if not item[0].startswith("__")]
-            if own
-            else []
-        )
-    if str(type.__dict__["__module__"].__get__(kind)).startswith("gradsan."):
+        return _python_module_members(value)
+    if str(_module_name_of(kind)).startswith("gradsan."):
         return []  # a running watch holds the call's tensors, under no name of the user's
-    return [("attribute", *item) for item in attributes(value).items()] + _class_members(kind)
+    return _labelled("attribute", attributes(value).items()) + _class_members(kind)
+
+
+def _sequence_members(value: Any, most: int) -> list[Member]:
+    kind = type(value)
+    if issubclass(kind, tuple):
+        fields = kind.__dict__.get("_fields")
+        if type(fields) is tuple:
+            return _labelled("attribute", zip(fields, tuple.__iter__(value), strict=False))
+    base: Any = next(base for base in (list, tuple, deque) if issubclass(kind, base))
+    items = value if kind is base else list(base.__iter__(value))
+    return _labelled("index", _ends(items, len(items), most))
+
+
+def _python_module_members(module: types.ModuleType) -> list[Member]:
+    if not _is_users_module(module):
+        return []
+    namespace = attributes(module)
+    names = [name for name in namespace if not name.startswith("__")]
+    return [("attribute", name, namespace[name]) for name in names]
 
 
 def _module_members(module: torch.nn.Module, most_layers: int) -> list[Member]:
     own, layers = nodes.module_contents(attributes(module))
-    # Most of a module's attributes are numbers and empty tables of hooks.
-    named = [
-        pair
-        for pair in own
-        if (kind := id(type(pair[1]))) not in ATOMS and (kind not in _TABLES or pair[1])
-    ]
-    if layers:
-        named += [
-            pair
-            for _, pair in _ends(layers.items(), len(layers), most_layers)
-            if pair[1] is not None
-        ]
-    listed = issubclass(type(module), _KEYED_MODULES)
-    return [_module_member(name, item, listed) for name, item in named] + _class_members(
-        type(module)
-    )
+    access = "key" if issubclass(type(module), _KEYED_MODULES) else "attribute"
+    listed = []
+    for name, item in own:
+        # Most of a module's attributes are numbers and empty tables of hooks.
+        kind = id(type(item))
+        if kind not in ATOMS and (kind not in _TABLES or item):
+            listed.append(_module_member(access, name, item))
+    for _, (name, layer) in _ends(layers.items(), len(layers), most_layers):
+        if layer is not None:
+            listed.append(_module_member(access, name, layer))
+    return listed + _class_members(type(module))
 
 
-def _module_member(name: str, item: object, listed: bool) -> Member:
-    return (
-        ("index", int(name), item)
-        if name.isdigit()
-        else ("key" if listed else "attribute", name, item)
-    )
+def _module_member(access: str, name: str, item: object) -> Member:
+    if name.isdigit():
+        return "index", int(name), item
+    return access, name, item
 
 
 def _ends(items: Any, size: int, most: int) -> Iterable[tuple[int, Any]]:
+    """The first and the last items, `most` in all, each with its index."""
     if size <= most:
         return list(enumerate(items))
     half = most // 2
@@ -209,59 +202,64 @@ def _ends(items: Any, size: int, most: int) -> Iterable[tuple[int, Any]]:
 
 
 def _function_members(function: types.FunctionType) -> list[Member]:
-    if not is_users(function.__code__.co_filename):
+    code = function.__code__
+    if not is_users(code.co_filename):
         return []
-    found: list[Member] = [("attribute", *item) for item in vars(function).items()]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        found += [("variable", name, item) for item in gc.get_referents(cell)]
+    listed = _labelled("attribute", vars(function).items())
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        for contents in gc.get_referents(cell):  # none, if the variable has no value yet
+            listed.append(("variable", name, contents))
     defaults: Sequence[object] = function.__defaults__ or ()
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    return found + [
-        ("variable", name, item) for name, item in zip(names[::-1], defaults[::-1], strict=False)
-    ]
+    parameters = code.co_varnames[: code.co_argcount]
+    return listed + _labelled("variable", zip(parameters[::-1], defaults[::-1], strict=False))
 
 
 def tensor_fields(value: object) -> tuple[str, ...]:
-    """For a frozen dataclass or one of PyTorch's distributions, the arguments that rebuild it; else nothing."""
+    """The arguments that rebuild a frozen dataclass or a distribution. Empty for other values."""
     kind = type(value)
     tensors = {name: item for name, item in attributes(value).items() if is_a(item, torch.Tensor)}
-    if getattr(inspect.getattr_static(kind, "__dataclass_params__", None), "frozen", False):
+    dataclass_options = inspect.getattr_static(kind, "__dataclass_params__", None)
+    if getattr(dataclass_options, "frozen", False):
         return tuple(tensors)
     if not issubclass(kind, torch.distributions.Distribution) or is_users_class(kind):
         return ()
-    arguments = inspect.signature(kind).parameters
-    if "_param" in tensors:  # given probs or logits, it caches the other
+    if "_param" in tensors:  # it was given either probs or logits, and caches the other
         tensors = {name: item for name, item in tensors.items() if item is tensors["_param"]}
-    is_whole = all(
-        name in tensors or one.default is not one.empty for name, one in arguments.items()
-    )
-    return tuple(name for name in arguments if name in tensors and is_whole)
+    fields = []
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if name in tensors:
+            fields.append(name)
+        elif parameter.default is parameter.empty:
+            return ()
+    return tuple(fields)
 
 
 def is_users_class(kind: type) -> bool:
-    name = type.__dict__["__module__"].__get__(kind)
-    module = sys.modules.get(name) if type(name) is str else None
-    file = (
-        object.__getattribute__(module, "__dict__").get("__file__")
-        if isinstance(module, types.ModuleType)
-        else None
-    )
-    return name == "__main__" or (type(file) is str and is_users(file))
+    name = _module_name_of(kind)
+    if type(name) is not str:
+        return False
+    return name == "__main__" or _is_users_module(sys.modules.get(name))
+
+
+def _is_users_module(module: object) -> bool:
+    if not is_a(module, types.ModuleType):
+        return False
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return type(file) is str and is_users(file)
 
 
 def _class_members(kind: type) -> list[Member]:
     if not is_users_class(kind):
         return []
-    items = type.__dict__["__dict__"].__get__(kind).items()
-    return [
-        ("attribute", name, item)
-        for name, item in items
-        if not (_is_bare(item) or name.startswith("__"))
-    ]
+    listed: list[Member] = []
+    for name, item in _namespace_of(kind).items():
+        if not (_holds_nothing(item) or name.startswith("__")):
+            listed.append(("attribute", name, item))
+    return listed
 
 
-def _is_bare(value: object) -> bool:
-    """Whether it is a function that holds nothing, as most methods are."""
-    return type(value) is types.FunctionType and not (
-        value.__closure__ or value.__defaults__ or vars(value)
-    )
+def _holds_nothing(value: object) -> bool:
+    """True of most methods."""
+    if type(value) is not types.FunctionType:
+        return False
+    return not (value.__closure__ or value.__defaults__ or vars(value))

@@ -1,6 +1,6 @@
 """The program's models, and the names of their modules."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from torch.nn import Module
@@ -30,7 +30,8 @@ class Models:
             model = getattr(model, _WRAPPED[type(model).__name__])
         for name, module in Module.named_modules(model):
             if id(module) not in self.paths:
-                path = self.paths[id(module)] = prefix + tuple(filter(None, name.split(".")))
+                path = prefix + tuple(filter(None, name.split(".")))
+                self.paths[id(module)] = path
                 self.modules[path] = module
 
     def name(self, path: ModulePath | None) -> str:
@@ -40,26 +41,43 @@ class Models:
 
 
 def given(model: Module) -> Models:
-    (models := Models()).add(model)
+    models = Models()
+    models.add(model)
     return models
 
 
 def found(heap: Heap, seen_running: Iterable[Module] = ()) -> Models:
-    """A sole model's modules are named as named_modules() does. With several, each name starts with a variable."""
-    links = heap.instances(Module)
-    names = {id(link.value): str(heap.holder(link)) for link in links}
-    modules = {id(module): module for module in [*(link.value for link in links), *seen_running]}
-    inner = {
-        id(part)
-        for module in modules.values()
-        for part in Module.modules(module)
-        if part is not module
-    }
-    tops = [module for key, module in modules.items() if key not in inner]
-    trainable = [module for module in tops if next(Module.parameters(module), None) is not None]
+    """A sole model is named as by named_modules(). With several, names start with a variable."""
+    names = {}
+    modules = {}
+    for link in heap.instances(Module):
+        names[id(link.value)] = str(heap.holder(link))
+        modules[id(link.value)] = link.value
+    for module in seen_running:
+        modules[id(module)] = module
+    tops = _outermost(modules.values())
+    with_weights = list(filter(_has_parameters, tops))
+
     models = Models()
     for module in tops:
+        if len(with_weights) == 1 and module is with_weights[0]:
+            models.add(module)
+            continue
         name = names.get(id(module), type(module).__name__)
-        prefix = (f"{name} #{len(models.modules)}" if (name,) in models.modules else name,)
-        models.add(module, () if len(trainable) == 1 and module is trainable[0] else prefix)
+        if (name,) in models.modules:
+            name = f"{name} #{len(models.modules)}"
+        models.add(module, (name,))
     return models
+
+
+def _outermost(modules: Collection[Module]) -> list[Module]:
+    inner = set()
+    for module in modules:
+        for part in Module.modules(module):
+            if part is not module:
+                inner.add(id(part))
+    return [module for module in modules if id(module) not in inner]
+
+
+def _has_parameters(module: Module) -> bool:
+    return next(Module.parameters(module), None) is not None

@@ -1,7 +1,7 @@
 """The operands of the instruction that a frame is running.
 
-Python does not show a running frame's stack of values. So the loads of names, attributes and items that lead up to the
-instruction are replayed, without running any of the program's code.
+Python does not show a running frame's stack of values. So the loads of names, attributes and items
+that lead up to the instruction are replayed, without running any of the program's code.
 """
 
 import dis
@@ -20,7 +20,7 @@ _MOST_ITEMS = 1000
 
 
 def owner_of_attribute(frame: FrameType, name: str) -> object:
-    """The value of `x` while the frame runs `x.name` or `getattr(x, "name")`. None if it cannot be found."""
+    """The value of `x` while the frame runs `x.name` or `getattr(x, "name")`, or else None."""
     instructions = dis.get_instructions(frame.f_code)
     *earlier, running = takewhile(
         lambda instruction: instruction.offset <= frame.f_lasti, instructions
@@ -38,12 +38,10 @@ def owner_of_attribute(frame: FrameType, name: str) -> object:
 
 
 def _replay(instruction: dis.Instruction, stack: list[object], variables: dict[str, Any]) -> None:
-    op, argument = instruction.opname, instruction.argval
+    op = instruction.opname
+    argument = instruction.argval
     if op.startswith(_LOADS_A_NAME) or op == "STORE_FAST_LOAD_FAST":
-        names = (
-            argument if type(argument) is tuple else (argument,)
-        )  # since Python 3.13, one may load two
-        stack.extend(map(variables.get, names))
+        stack.extend(map(variables.get, names_in(instruction)))
     elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
         stack.append(argument)
     elif op == "LOAD_ATTR":
@@ -53,6 +51,12 @@ def _replay(instruction: dis.Instruction, stack: list[object], variables: dict[s
         stack.append(_member(_pop(stack), key))
     elif op not in _DOES_NOTHING:
         stack.clear()
+
+
+def names_in(instruction: dis.Instruction) -> tuple[Any, ...]:
+    """Since Python 3.13, one instruction may load two variables."""
+    argument = instruction.argval
+    return argument if type(argument) is tuple else (argument,)
 
 
 def _pop(stack: list[object]) -> object:

@@ -6,11 +6,14 @@ from torch.nn import Module
 from gradsan._torch import nodes
 from gradsan.model.leaves import Owner, Place
 from gradsan.observe.heap import members
-from gradsan.observe.heap.holders import Heap, Link
+from gradsan.observe.heap.holders import Heap
+from gradsan.observe.heap.links import Link
+
+_NODES_OF_A_COPY = 3
 
 
 class Places:
-    """For each leaf, the way to it through its model; one that only an optimizer holds has none."""
+    """The path to each leaf through its model. One that only an optimizer holds has none."""
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
@@ -24,9 +27,7 @@ class Places:
                 self._consider(link)
 
     def of(self, wanted: set[int]) -> dict[int, Place]:
-        return {
-            key: self._places.get(key) or self._place(key) for key in self._best if key in wanted
-        }
+        return {leaf: self._place(leaf) for leaf in self._best if leaf in wanted}
 
     def _consider(self, link: Link) -> None:
         known = self._best.setdefault(id(link.value), link)
@@ -34,14 +35,14 @@ class Places:
             return
         if known is not link and not _is_in_module(known):
             self._best[id(link.value)] = link
-        if (node := nodes.settled_grad_fn(link.value)) is not None:
-            leaves = [
-                other.variable
-                for other in nodes.walk([node], 3) or ()
-                if type(other) is nodes.ACCUMULATE_GRAD
-            ]
-            if len(leaves) == 1:
-                self._best.setdefault(id(leaves[0]), link)
+        # A module that keeps `nn.Parameter(...).to(device)` holds its leaf only through that copy.
+        node = nodes.settled_grad_fn(link.value)
+        if node is None:
+            return
+        below = nodes.walk([node], _NODES_OF_A_COPY) or ()
+        leaves = [other.variable for other in below if type(other) is nodes.ACCUMULATE_GRAD]
+        if len(leaves) == 1:
+            self._best.setdefault(id(leaves[0]), link)
 
     def _leads_through_optimizer(self, link: Link) -> bool:
         owner = link.previous
@@ -52,10 +53,12 @@ class Places:
         return self._is_in_optimizer[id(owner)]
 
     def _place(self, leaf: int) -> Place:
-        link = self._best[leaf]
-        owners = (*self._owners_up_to(link.previous), Owner(id(link.value), "tensor"))
-        place = self._places[leaf] = Place(self._heap.holder(link), owners, id(link.value) != leaf)
-        return place
+        if leaf not in self._places:
+            link = self._best[leaf]
+            owners = (*self._owners_up_to(link.previous), Owner(id(link.value), "tensor"))
+            is_copy = id(link.value) != leaf
+            self._places[leaf] = Place(self._heap.holder(link), owners, is_copy)
+        return self._places[leaf]
 
     def _owners_up_to(self, link: Link | None) -> tuple[Owner, ...]:
         if link is None:
@@ -77,9 +80,11 @@ def _is_in_module(link: Link) -> bool:
 
 
 def _owner(link: Link) -> Owner:
-    kind, identity = type(link.value), id(link.value)
+    kind = type(link.value)
+    identity = id(link.value)
     if issubclass(kind, Module):
-        return Owner(identity, "module", members.attributes(link.value).get("training") is False)
+        is_in_eval_mode = members.attributes(link.value).get("training") is False
+        return Owner(identity, "module", is_in_eval_mode)
     if issubclass(kind, torch.Tensor):
         return Owner(identity, "tensor")
     return Owner(identity, "container" if issubclass(kind, list | dict | tuple) else "object")

@@ -1,4 +1,7 @@
-"""Sees which line adds to a collection. No hook tells that, so the user's lines are stepped through until one does."""
+"""Sees which line adds to a collection.
+
+No hook tells that, so the user's lines are stepped through, as by a debugger, until one does.
+"""
 
 import sys
 from collections.abc import Callable
@@ -22,17 +25,16 @@ class StoreFinder:
 
     def find(self, name: str, length: Callable[[], int]) -> None:
         """`length` gives that of the collection, or -1 once the program has let go of it."""
-        if name in self._asked or sys.gettrace() not in (
-            None,
-            self._on_event,
-        ):  # a debugger or coverage has the hook
+        is_debugged = sys.gettrace() not in (None, self._on_event)
+        if name in self._asked or is_debugged:
             return
         self._asked.add(name)
         self._waiting[name] = length, length()
         self._events_left = _MOST_EVENTS
         for frame in stacks.users_frames(sys._getframe()):  # noqa: SLF001
             _leave_locals_alone(frame)
-            frame.f_trace, self._lines[id(frame)] = self._on_event, _line_of(frame)
+            frame.f_trace = self._on_event
+            self._lines[id(frame)] = _line_of(frame)
         sys.settrace(self._on_event)
 
     def stop(self) -> None:
@@ -49,21 +51,29 @@ class StoreFinder:
             return self.stop()
         if not stacks.is_users_frame(frame):
             return None
-        # When a function is entered, the line that was running is its caller's.
-        running = next(iter(stacks.users_frames(frame.f_back)), frame) if event == "call" else frame
-        for name, (length, before) in list(self._waiting.items()):
-            if (now := length()) > before and id(running) in self._lines:
-                self.stores[name] = self._lines[id(running)]
-            if now > before or now < 0:
-                del self._waiting[name]
-            else:
-                self._waiting[name] = length, now
+        running = frame
+        if event == "call":  # the line that was running is the caller's
+            running = next(iter(stacks.users_frames(frame.f_back)), frame)
+        self._check_lengths(self._lines.get(id(running)))
         self._lines[id(frame)] = _line_of(frame)
         return self._on_event
 
+    def _check_lengths(self, last_line: Site | None) -> None:
+        for name, (length, before) in list(self._waiting.items()):
+            now = length()
+            if 0 <= now <= before:
+                self._waiting[name] = length, now
+                continue
+            del self._waiting[name]
+            if now > before and last_line:
+                self.stores[name] = last_line
+
 
 def _leave_locals_alone(frame: FrameType) -> None:
-    """Once a frame's variables have been read, tracing it would copy them at every line, and so keep tensors alive."""
+    """Once a frame's variables have been read, tracing it copies them at every line.
+
+    That copy would keep tensors alive. Writing the variables back makes Python stop copying.
+    """
     if sys.version_info < (3, 13):
         import ctypes
 

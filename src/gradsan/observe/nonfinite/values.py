@@ -33,7 +33,7 @@ def word_for(tensor: torch.Tensor, index: Index) -> str:
 def describe_operand(
     label: str, tensor: torch.Tensor, shape: torch.Size, index: Index
 ) -> list[str]:
-    """What an operand was at one index of a result with this shape. Empty if nothing can be said."""
+    """What an operand was at one index of a result with this shape, if that can be said."""
     if tensor.numel() == 1:
         return [f"{label} is {tensor.item():.6g}"]
     if tensor.shape == shape:

@@ -21,19 +21,30 @@ class AverageProbe(Probe):
         self.recorder.tracer.listeners |= dict.fromkeys(ops, self.guarded(self._note_blend))
 
     def _note_blend(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        share = options.get("alpha")
-        if "add" in name and not (
-            isinstance(share, float) and 0 < share < 1
-        ):  # below zero, it is weight decay
+        if "add" in name and not _is_a_share(options.get("alpha")):
             return
-        firsts = [one[0] if isinstance(one, list | tuple) and one else one for one in arguments[:2]]
-        tensors = [
-            one for one in firsts if isinstance(one, torch.Tensor) and nodes.has_plain_data(one)
-        ]
-        if len(tensors) == 2 and _are_the_same(*tensors):
-            for leaf, weight in self.recorder.optimizers.parameters().items():
-                if nodes.has_plain_data(weight) and _are_the_same(weight, tensors[0]):
-                    self.emit(SelfAverage(stacks.caller(sys._getframe())[0], leaf))  # noqa: SLF001
+        tensors = list(filter(_is_readable, map(_first_of, arguments[:2])))
+        if len(tensors) < 2 or not _are_the_same(*tensors):
+            return
+        for leaf, weight in self.recorder.optimizers.parameters().items():
+            if nodes.has_plain_data(weight) and _are_the_same(weight, tensors[0]):
+                self.emit(SelfAverage(stacks.users_stack(sys._getframe()), leaf))  # noqa: SLF001
+
+
+def _is_a_share(alpha: object) -> bool:
+    """A weight that is added to itself with a factor below zero is being decayed."""
+    return isinstance(alpha, float) and 0 < alpha < 1
+
+
+def _first_of(operand: Any) -> Any:
+    """The _foreach ops take lists of tensors."""
+    if isinstance(operand, list | tuple) and operand:
+        return operand[0]
+    return operand
+
+
+def _is_readable(operand: object) -> bool:
+    return isinstance(operand, torch.Tensor) and nodes.has_plain_data(operand)
 
 
 def _are_the_same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -37,6 +37,8 @@ class Probe:
         self.recorder.listener.event(event, sys._getframe())  # noqa: SLF001
 
     def guarded(self, work: Callable[..., T]) -> Callable[..., T | None]:
+        """Wraps a callback, so that a fault in it stops this probe and does not reach the user."""
+
         def run(*arguments: Any) -> T | None:
             if self._has_failed or not self.recorder.active:
                 return None
@@ -54,10 +56,12 @@ class Probe:
     def intercept(
         self, undo: ExitStack, owners: list[Any], name: str, before: wrapping.Before
     ) -> None:
+        """Calls `before` ahead of each call of the function that `owners` have under this name."""
+
         def begin(
             arguments: list[Any], options: dict[str, Any], frame: FrameType
         ) -> wrapping.Afterwards | None:
             afterwards = before(arguments, options, frame)
-            return afterwards and self.guarded(afterwards)
+            return self.guarded(afterwards) if afterwards else None
 
         wrapping.observe(undo, owners, name, self.guarded(begin))

@@ -1,4 +1,7 @@
-"""Takes checksums of each rank's weights after the same numbers of updates. No rank waits or sends to another."""
+"""Takes checksums of each rank's weights after the same numbers of updates.
+
+The launcher compares them, so no rank waits for another or sends to it.
+"""
 
 from collections import deque
 from contextlib import ExitStack
@@ -19,7 +22,8 @@ from gradsan.observe.weights import fingerprints
 
 _MOST_WEIGHTS = 256
 _LONGEST_GAP = 150
-_BASE, _DIGITS = 127, 3
+_DIGITS = 3
+_BASE = 127
 """A GPU's answer is below the base, so a checksum is sent digit by digit."""
 
 
@@ -43,7 +47,8 @@ class ChecksumProbe(Probe):
     wants_step_begins = True
 
     def install(self, undo: ExitStack) -> None:
-        self._undo: ExitStack | None = undo
+        self._undo = undo
+        self._is_watching = False
         self._series: dict[int, _Series] = {}
         self._sizes: set[int] = set()
         self._stepped_at = -1
@@ -51,21 +56,17 @@ class ChecksumProbe(Probe):
 
     def after_walk(self, backward: Backward) -> None:
         """A program with one process pays for none of the hooks."""
-        distributed = torch.distributed
-        has_ranks = (
-            distributed.is_available()
-            and distributed.is_initialized()
-            and distributed.get_world_size() > 1
-        )
-        if self._undo and has_ranks and self.recorder.sampler.threads.is_single:
-            undo, self._undo = self._undo, None
-            self._ranks = distributed.get_rank(), distributed.get_world_size()
-            optimizers.observe(self, undo)
-            for collective in ("allreduce", "broadcast"):
-                replicas.observe_collective(collective, self.guarded(self._note_collective), undo)
-            self.intercept(
-                undo, [DistributedDataParallel], replicas.END_OF_JOIN, self._note_exchange
-            )
+        if self._is_watching or not _has_several_ranks():
+            return
+        if not self.recorder.sampler.threads.is_single:
+            return
+        self._is_watching = True
+        self._ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        undo = self._undo
+        optimizers.observe(self, undo)
+        for collective in ("allreduce", "broadcast"):
+            replicas.observe_collective(collective, self.guarded(self._note_collective), undo)
+        self.intercept(undo, [DistributedDataParallel], replicas.END_OF_JOIN, self._note_exchange)
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         pass
@@ -77,15 +78,13 @@ class ChecksumProbe(Probe):
         self._stepped_at = self.history.begun
 
     def _note_collective(self, tensor: object) -> None:
-        """Gradients are sent before an update, and weights after it. Either may have been copied into one tensor."""
-        if (
-            self._stepped_at == self.history.begun
-            and isinstance(tensor, torch.Tensor)
-            and self._sizes
-        ):
-            is_weight_like = tensor.numel() in self._sizes or tensor.numel() > max(self._sizes)
-            if is_weight_like and not compiler.is_tracing():
-                self._note_exchange()
+        """Gradients are sent before an update, and weights after it, perhaps in one flat tensor."""
+        follows_update = self._stepped_at == self.history.begun
+        if not follows_update or not isinstance(tensor, torch.Tensor) or not self._sizes:
+            return
+        is_weight_like = tensor.numel() in self._sizes or tensor.numel() > max(self._sizes)
+        if is_weight_like and not compiler.is_tracing():
+            self._note_exchange()
 
     def _note_exchange(self, *call: object) -> None:
         if not self._exchanges_weights:
@@ -100,52 +99,73 @@ class ChecksumProbe(Probe):
         series = self._series[number]
         if series.updates == series.next_sample:
             series.next_sample += min(max(series.updates // 2, 1), _LONGEST_GAP)
-            weights = {id(weight): weight for weight in optimizers.parameters_of(optimizer)}
-            with nodes.unobserved():
-                sums = [
-                    fingerprints.checksum(weights[leaf]) if leaf in weights else None
-                    for leaf in series.leaves
-                ]
-                digits = [_digits(checksum) for checksum in sums if checksum is not None]
-            if digits and len(digits) == len(sums):
-                series.asked.append(_Asked(series.updates, digits))
+            _ask_for_checksums(optimizer, series)
         series.updates += 1
-        while series.asked and (checksums := _arrived(series.asked[0])):
+        while series.asked:
+            checksums = _arrived(series.asked[0])
+            if not checksums:
+                break
             self._send(number, series, [Sample(series.asked.popleft().updates, checksums)])
 
     def _begin(self, optimizer: Optimizer) -> _Series:
         with nodes.unobserved():
-            weights = [
-                one
-                for one in optimizers.parameters_of(optimizer)
-                if one.requires_grad and _is_whole(one)
-            ]
-            self._sizes |= {one.numel() for one in weights} - {1}
+            weights = list(filter(_is_compared, optimizers.parameters_of(optimizer)))
+            self._sizes |= {weight.numel() for weight in weights} - {1}
             weights = weights[:: len(weights) // _MOST_WEIGHTS | 1]
-            is_constant = [Answer(one.detach().min() == one.detach().max()) for one in weights]
+            is_constant = list(map(_is_constant, weights))
         return _Series(list(map(id, weights)), is_constant)
 
     def _send(self, number: int, series: _Series, samples: list[Sample]) -> None:
-        weights = []
-        for position, (leaf, is_constant) in enumerate(
-            zip(series.leaves, series.is_constant, strict=True)
-        ):
-            weight = SharedWeight(str(position), began_constant=is_constant.value is not False)
-            if replica := next(
-                (one for one in reversed(self.history.replicas) if leaf in one.names), None
-            ):
-                weight.key = weight.name = replica.names[leaf]
-                weight.group = replica.group
-            weights.append(weight)
+        weights = [self._describe(series, position) for position in range(len(series.leaves))]
         log = RankLog(
             *self._ranks, number, weights, samples, exchanges_weights=self._exchanges_weights
         )
         self.emit(Checksums(log, series.leaves))
 
+    def _describe(self, series: _Series, position: int) -> SharedWeight:
+        leaf = series.leaves[position]
+        may_be_constant = series.is_constant[position].value is not False
+        weight = SharedWeight(str(position), began_constant=may_be_constant)
+        for replica in reversed(self.history.replicas):
+            if leaf in replica.names:
+                weight.key = weight.name = replica.names[leaf]
+                weight.group = replica.group
+                break
+        return weight
 
-def _is_whole(weight: torch.Tensor) -> bool:
-    """A shard that says it is one is left out."""
-    return nodes.has_plain_data(weight) and weight.is_floating_point() and weight.numel() > 0
+
+def _has_several_ranks() -> bool:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size() > 1
+
+
+def _ask_for_checksums(optimizer: Optimizer, series: _Series) -> None:
+    """Of all the weights of the series, or else of none."""
+    weights = {id(weight): weight for weight in optimizers.parameters_of(optimizer)}
+    digits = []
+    with nodes.unobserved():
+        for leaf in series.leaves:
+            checksum = fingerprints.checksum(weights[leaf]) if leaf in weights else None
+            if checksum is None:
+                return
+            digits.append(_digits(checksum))
+    if digits:
+        series.asked.append(_Asked(series.updates, digits))
+
+
+def _is_constant(weight: torch.Tensor) -> Answer:
+    """Weights that start as all zeros or ones are equal on all ranks, shared or not."""
+    values = weight.detach()
+    return Answer(values.min() == values.max())
+
+
+def _is_compared(weight: torch.Tensor) -> bool:
+    """A DTensor is left out, since each rank has another shard of it."""
+    if not weight.requires_grad or not nodes.has_plain_data(weight):
+        return False
+    return weight.is_floating_point() and weight.numel() > 0
 
 
 def _digits(checksum: torch.Tensor) -> list[Answer]:

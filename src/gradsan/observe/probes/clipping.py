@@ -10,7 +10,7 @@ import torch
 from torch.nn import utils
 
 from gradsan._torch import compiler, nodes, scaling
-from gradsan._torch.wrapping import Afterwards
+from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import Clip
 from gradsan.observe import stacks
 from gradsan.observe.device import Answer, Question
@@ -27,7 +27,7 @@ _LARGE_SCALE = 64
 class ClipProbe(Probe):
     events = (Clip,)
     subject = "clipping"
-    _last_iterator: object = None
+    _last_empty_iterator: object = None
 
     def install(self, undo: ExitStack) -> None:
         self._is_scale_large = Question()
@@ -40,14 +40,11 @@ class ClipProbe(Probe):
     def _begin(
         self, limit_name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> Afterwards | None:
-        calls = self.history.calls
-        is_walked = not calls or (
-            calls[-1].index + 1 == self.history.begun and calls[-1].was_walked
-        )
-        if not (is_walked and self.recorder.sampler.threads.is_single) or compiler.is_tracing():
+        may_read_grad = self.recorder.sampler.threads.is_single and not compiler.is_tracing()
+        if not may_read_grad or not self._follows_walked_call():
             return None
-        given = arguments[0] if arguments else options.get("parameters")
-        limit = arguments[1] if len(arguments) > 1 else options.get(limit_name)
+        given = argument(arguments, options, 0, "parameters")
+        limit = argument(arguments, options, 1, limit_name)
         clip = Clip(
             stacks.users_stack(frame),
             self.history.begun,
@@ -56,15 +53,13 @@ class ClipProbe(Probe):
             leaves=frozenset(),
             with_gradient=frozenset(),
         )
+        if isinstance(given, torch.Tensor):
+            return lambda _: self._end(clip, [given])
         if not isinstance(given, Iterator):
-            return lambda _: self._end(
-                clip, [given] if isinstance(given, torch.Tensor) else list(given or ())
-            )
-        has_run_out = (
-            given.gi_frame is None
-            if isinstance(given, GeneratorType)
-            else given is self._last_iterator
-        )
+            return lambda _: self._end(clip, list(given or ()))
+
+        # An iterator can be gone through only once, so its items are noted as PyTorch takes them.
+        has_run_out = self._has_run_out(given)
         taken: list[Any] = []
         if arguments:
             arguments[0] = _noting(given, taken)
@@ -73,17 +68,28 @@ class ClipProbe(Probe):
 
         def end(result: object) -> None:
             clip.is_used_up = has_run_out and not taken
-            self._last_iterator = None if taken else given
+            self._last_empty_iterator = None if taken else given
             self._end(clip, taken)
 
         return end
 
+    def _follows_walked_call(self) -> bool:
+        calls = self.history.calls
+        if not calls:
+            return True
+        is_latest = calls[-1].index + 1 == self.history.begun  # later ones may be only logged
+        return is_latest and calls[-1].was_walked
+
+    def _has_run_out(self, iterator: Iterator[Any]) -> bool:
+        if isinstance(iterator, GeneratorType):
+            return iterator.gi_frame is None
+        return iterator is self._last_empty_iterator
+
     def _end(self, clip: Clip, parameters: list[torch.Tensor]) -> None:
         gradients = self.recorder.gradients
+        with_gradient = [weight for weight in parameters if gradients.of(weight) is not None]
         clip.leaves = frozenset(map(id, parameters))
-        clip.with_gradient = frozenset(
-            id(one) for one in parameters if gradients.of(one) is not None
-        )
+        clip.with_gradient = frozenset(map(id, with_gradient))
         gradients.record("clipped", clip.with_gradient)
         scaler, calls = gradients.scaler, self.history.calls
         if scaler and calls and calls[-1].is_scaled and not nodes.is_capturing():

@@ -14,6 +14,8 @@ from gradsan.observe import stacks
 from gradsan.observe.probes.base import Probe
 
 Forms = dict[int, tuple[object, object]]
+"""The dtype and the device of each weight, by its id."""
+_CONVERSIONS = ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type")
 
 
 class ConversionProbe(Probe):
@@ -21,14 +23,17 @@ class ConversionProbe(Probe):
     subject = "conversions"
 
     def install(self, undo: ExitStack) -> None:
-        self._undo: ExitStack | None = undo
+        self._undo = undo
+        self._is_watching = False
         self.recorder.on_replica.append(self.guarded(self._watch_conversions))
 
     def _watch_conversions(self) -> None:
-        if self._undo:
-            undo, self._undo = self._undo, None
-            for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"):
-                self.intercept(undo, [nn.Module], name, self._begin)
+        """Only a program that uses DDP pays for this."""
+        if self._is_watching:
+            return
+        self._is_watching = True
+        for name in _CONVERSIONS:
+            self.intercept(self._undo, [nn.Module], name, self._begin)
 
     def _begin(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
@@ -40,7 +45,8 @@ class ConversionProbe(Probe):
     def _end(self, before: Forms, stack: Stack, module: nn.Module) -> None:
         changed = {leaf for leaf, form in _forms(module).items() if before.get(leaf, form) != form}
         for replica in self.history.replicas:
-            if leaves := changed & replica.names.keys():
+            leaves = changed & replica.names.keys()
+            if leaves:
                 self.emit(Converted(stack, replica, frozenset(leaves)))
 
 

@@ -23,25 +23,27 @@ class FrozenProbe(Probe):
         self.recorder.gradients.before_step.append(self.guarded(self._step_begins))
         self.recorder.gradients.after_step.append(self.guarded(self._step_ends))
 
-    def _frozen(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        frozen = [one for one in parameters_of(optimizer) if not one.requires_grad]
-        return [one for one in frozen if self.recorder.gradients.of(one) is not None][
-            :_MOST_WEIGHTS
-        ]
+    def _frozen_with_gradient(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        weights = []
+        for weight in parameters_of(optimizer):
+            if not weight.requires_grad and self.recorder.gradients.of(weight) is not None:
+                weights.append(weight)
+        return weights[:_MOST_WEIGHTS]
 
     def _step_begins(self, optimizer: Optimizer) -> None:
         self._before = None
-        if frozen := self._frozen(optimizer):
-            with nodes.unobserved():
-                self._before = (
-                    self.recorder.optimizers.number(optimizer),
-                    {id(one): Fingerprint(one) for one in frozen},
-                )
+        frozen = self._frozen_with_gradient(optimizer)
+        if not frozen:
+            return
+        with nodes.unobserved():
+            fingerprints = {id(weight): Fingerprint(weight) for weight in frozen}
+        self._before = self.recorder.optimizers.number(optimizer), fingerprints
 
     def _step_ends(self) -> None:
         if self._before is None:
             return
-        (number, fingerprints), self._before = self._before, None
+        number, fingerprints = self._before
+        self._before = None
         step = FrozenStep(number, {})
         with nodes.unobserved():
             for weight in self.recorder.optimizers.held().get(number, ()):

@@ -38,11 +38,9 @@ class GatherProbe(Probe):
             return None
         given = dict(zip(_PARAMETERS[name], arguments, strict=False)) | options
         outputs, local = map(given.get, _PARAMETERS[name])
-        if (
-            not isinstance(local, torch.Tensor)
-            or type(local) not in PLAIN
-            or nodes.settled_grad_fn(local) is None
-        ):
+        if not isinstance(local, torch.Tensor) or type(local) not in PLAIN:
+            return None
+        if nodes.settled_grad_fn(local) is None:
             return None
 
         def end(result: object) -> None:

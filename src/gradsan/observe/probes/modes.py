@@ -1,4 +1,4 @@
-"""Reports what a model does after eval(): whether it still drops values, and whether it goes on training."""
+"""Reports what a model does after eval(): whether it still drops values, or goes on training."""
 
 import weakref
 from collections import Counter
@@ -20,7 +20,10 @@ from gradsan.observe.probes.base import Probe
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _ATTENTION = "scaled_dot_product_attention"
-_PEEKS_PER_LINE, _PEEKED_OPS, _MOST_PEEKS = 2, 2000, 24
+_LOOKS_PER_LINE = 2
+"""A look follows the ops after a call of eval(), whether or not the step is traced."""
+_OPS_PER_LOOK = 2000
+_MOST_LOOKS = 24
 _MOST_MODELS = 64
 
 
@@ -35,47 +38,50 @@ class ModeProbe(Probe):
 
     def install(self, undo: ExitStack) -> None:
         self._switched: dict[int, _Switched] = {}
-        self._peeks: Counter[Stack] = Counter()
+        self._looks: Counter[Stack] = Counter()
         self._ops_left = 0
         self.intercept(undo, [nn.Module], "eval", self._eval_begins)
 
     def _eval_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> None:
         if not arguments or compiler.is_tracing():
             return
-        model, stack = arguments[0], stacks.users_stack(frame)
+        model = arguments[0]
+        stack = stacks.users_stack(frame)
         known = self._switched.get(id(model))
         earlier = known.mode if known and known.model() is model else None
         if earlier and earlier.stack[:1] == stack[:1]:
-            mode = earlier
-            mode.recurs |= self.history.step > mode.step
-            mode.stack, mode.step = stack, self.history.step
+            if self.history.step > earlier.step:
+                earlier.recurs = True
+            earlier.stack = stack
+            earlier.step = self.history.step
         else:
-            mode = self._first_switch(model, stack, earlier)
-        if (
-            self.history.begun
-            and self._peeks[stack[:1]] < _PEEKS_PER_LINE
-            and self._peeks.total() < _MOST_PEEKS
-        ):
-            self._peeks[stack[:1]] += 1
-            self._ops_left = _PEEKED_OPS
-            self.recorder.settle()
-            self.recorder.tracer.hook_ops(self.guarded(partial(self._op_begins, id(model))))
-            self.recorder.sampler.schedule.walk_in(self.history.step + 1)
+            self._note_first_switch(model, stack, earlier)
+        if self.history.begun:
+            self._look_at_next_ops(model, stack[:1])
 
-    def _first_switch(self, model: nn.Module, stack: Stack, earlier: EvalMode | None) -> EvalMode:
-        leaves = frozenset(
-            map(id, nn.Module.parameters(model))
-        )  # a subclass may have replaced its own method
-        was_trained = model.training and self.history.ledger.last("filled", leaves)
-        trained_by = frozenset(call.stack for call in list(self.history.calls) if was_trained)
+    def _look_at_next_ops(self, model: nn.Module, line: Stack) -> None:
+        if self._looks[line] >= _LOOKS_PER_LINE or self._looks.total() >= _MOST_LOOKS:
+            return
+        self._looks[line] += 1
+        self._ops_left = _OPS_PER_LOOK
+        self.recorder.settle()
+        self.recorder.tracer.hook_ops(self.guarded(partial(self._op_begins, id(model))))
+        self.recorder.sampler.schedule.walk_in(self.history.step + 1)
+
+    def _note_first_switch(self, model: nn.Module, stack: Stack, earlier: EvalMode | None) -> None:
+        leaves = frozenset(map(id, nn.Module.parameters(model)))  # a subclass may override it
+        trained_by: frozenset[Stack] = frozenset()
         was_uniform = all(part.training for part in nn.Module.modules(model))
-        if earlier and earlier.trained_by and not model.training:
-            trained_by, was_uniform = earlier.trained_by, earlier.was_uniform
+        if model.training:
+            if self.history.ledger.last("filled", leaves):
+                trained_by = frozenset(call.stack for call in list(self.history.calls))
+        elif earlier and earlier.trained_by:
+            trained_by = earlier.trained_by
+            was_uniform = earlier.was_uniform
         mode = EvalMode(stack, self.history.step, leaves, trained_by, was_uniform)
         if len(self._switched) >= _MOST_MODELS:
             del self._switched[next(iter(self._switched))]
         self._switched[id(model)] = _Switched(weakref.ref(model), mode)
-        return mode
 
     def _op_begins(
         self,
@@ -105,36 +111,47 @@ class ModeProbe(Probe):
         self, name: str, rate: float, frame: FrameType
     ) -> DropoutInEvalMode | None:
         running = _running_modules(frame)
-        switched = next(
-            (self._switched[id(one)] for one in running if id(one) in self._switched), None
-        )
-        if switched is None or (model := switched.model()) is None or model.training:
+        switched = self._innermost_switched(running)
+        model = switched.model() if switched else None
+        if switched is None or model is None or model.training:
             return None
         module = running[0]
-        way: Literal["default", "asked", "attention", "new layer"] = (
-            "attention" if name == _ATTENTION else "asked"
-        )
+        way: Literal["default", "asked", "attention", "new layer"]
         if module.training:
-            if any(part is module for part in nn.Module.modules(model)) or running[1].training:
+            if not _is_dropout_made_in_forward(running, model):
                 return None
-            if not type(module).__module__.startswith("torch.nn.modules.dropout"):
-                return None
-            module, way = running[1], "new layer"
+            module = running[1]
+            way = "new layer"
+        elif name == _ATTENTION:
+            way = "attention"
         elif name in _DROPOUTS and _takes_default(frame):
             way = "default"
-        return DropoutInEvalMode(
-            stacks.users_stack(frame), type(module).__name__, rate, way, switched.mode
-        )
+        else:
+            way = "asked"
+        stack = stacks.users_stack(frame)
+        return DropoutInEvalMode(stack, type(module).__name__, rate, way, switched.mode)
+
+    def _innermost_switched(self, running: list[nn.Module]) -> _Switched | None:
+        for module in running:
+            if id(module) in self._switched:
+                return self._switched[id(module)]
+        return None
 
     def after_walk(self, backward: Backward) -> None:
         for reference, mode in list(self._switched.values()):
             model = reference()
-            if (
-                model is not None
-                and not model.training
-                and not mode.leaves.isdisjoint(backward.call.leaves or ())
-            ):
+            if model is None or model.training:
+                continue
+            if not mode.leaves.isdisjoint(backward.call.leaves or ()):
                 self.emit(CallInEvalMode(backward.call, mode, _layers_switched_off(model)))
+
+
+def _is_dropout_made_in_forward(running: list[nn.Module], model: nn.Module) -> bool:
+    """Such a layer is not part of the model, so eval() does not reach it."""
+    layer = running[0]
+    if any(part is layer for part in nn.Module.modules(model)) or running[1].training:
+        return False
+    return type(layer).__module__.startswith("torch.nn.modules.dropout")
 
 
 def _rate_of(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> float | None:
@@ -150,27 +167,34 @@ def _rate_of(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 
 def _takes_default(frame: FrameType) -> bool:
     """For the frame of F.dropout or its like, whose third argument is `training`."""
-    is_functional = frame.f_globals.get("__name__") == "torch.nn.functional"
-    return (
-        is_functional
-        and frame.f_back is not None
-        and call_shapes.leaves_out(frame.f_back, 2, "training")
-    )
+    if frame.f_globals.get("__name__") != "torch.nn.functional" or frame.f_back is None:
+        return False
+    return call_shapes.leaves_out(frame.f_back, 2, "training")
 
 
 def _running_modules(frame: FrameType) -> list[nn.Module]:
     """Innermost first."""
-    references = [one for one in module_calls.running(frame) if isinstance(one, weakref.ref)]
-    return [module for reference in references if (module := reference()) is not None]
+    modules = []
+    for caller in module_calls.running(frame):
+        module = caller() if isinstance(caller, weakref.ref) else None
+        if module is not None:
+            modules.append(module)
+    return modules
 
 
 def _layers_switched_off(model: nn.Module) -> list[str]:
-    found = []
+    """The classes of the layers that behave otherwise because they are in eval mode."""
+    names = []
     for layer in nn.Module.modules(model):
-        rate = vars(layer).get("p", vars(layer).get("dropout"))
-        drops = (
-            type(layer).__module__.startswith("torch.nn.") and isinstance(rate, float) and rate > 0
-        )
-        if not layer.training and (drops or vars(layer).get("track_running_stats") is True):
-            found.append(type(layer).__name__)
-    return list(dict.fromkeys(found))
+        if not layer.training and _depends_on_mode(layer):
+            names.append(type(layer).__name__)
+    return list(dict.fromkeys(names))
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    attributes = vars(layer)
+    if attributes.get("track_running_stats") is True:
+        return True
+    rate = attributes.get("p", attributes.get("dropout"))
+    is_built_in = type(layer).__module__.startswith("torch.nn.")
+    return is_built_in and isinstance(rate, float) and rate > 0

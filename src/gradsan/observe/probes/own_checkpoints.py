@@ -1,4 +1,9 @@
-"""Compares the two runs of a region under a project's own checkpoint, a Function whose backward runs it again."""
+"""Compares the two runs of a region under a project's own checkpoint.
+
+That is a custom Function whose backward runs the forward again. But adjoint solvers and reversible
+layers also run a graph inside backward, and rightly get other values there. So a run counts only if
+it drew random numbers, and the backward pass drew some too and did not undo that.
+"""
 
 import weakref
 from contextlib import ExitStack
@@ -13,7 +18,7 @@ from gradsan._torch.wrapping import Afterwards
 from gradsan.model.events import Mismatch
 from gradsan.model.site import Stack
 from gradsan.observe import stacks
-from gradsan.observe.device import Answer
+from gradsan.observe.device import Answer, AwaitingAnswers
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.recomputation import differ, sample_of
 from gradsan.observe.probes.base import Probe
@@ -30,11 +35,6 @@ class _FirstRun(NamedTuple):
 
 
 class OwnCheckpointProbe(Probe):
-    """Adjoint solvers and reversible layers also run a graph inside backward, and get other values there.
-
-    So a run counts only if it drew random numbers, and the backward pass drew some too and did not undo that.
-    """
-
     events = (Mismatch,)
     subject = "checkpoints of the program's own"
 
@@ -43,40 +43,42 @@ class OwnCheckpointProbe(Probe):
         self._functions: set[type] = set()
         self._first_runs: weakref.WeakKeyDictionary[Any, _FirstRun] = weakref.WeakKeyDictionary()
         self._runs_left = _MOST_RUNS
-        self._chance_before: _States = {}
+        self._generators_before: _States = {}
         self._in_this_call: list[tuple[Answer, Stack]] = []
-        self._asked: list[tuple[Answer, Stack]] = []
+        self._differing = AwaitingAnswers[Stack]()
 
     def before_walked_call(self, backward: Backward) -> None:
         if not backward.call.nested:
-            self._chance_before = _generator_states() if self._first_runs else {}
+            self._generators_before = _generator_states() if self._first_runs else {}
             self._in_this_call = []
             return
         node = nodes.running_node()
-        function = node and nodes.function_of(node)
-        if not function or checkpoints.is_reentrant(node):
+        function = nodes.function_of(node)
+        if function is None or checkpoints.is_reentrant(node):
             return
-        if (
-            function not in self._functions
-            and function.setup_context is torch.autograd.Function.setup_context
-        ):
+        self._watch_forward_of(function)
+        first = self._first_runs.pop(node, None)
+        second = _sample_of_first(backward.request.outputs)
+        if first and second is not None and second.shape == first.output.shape:
+            self._in_this_call.append((differ(first.output, second), first.stack))
+
+    def _watch_forward_of(self, function: type[torch.autograd.Function]) -> None:
+        is_given_its_node = function.setup_context is torch.autograd.Function.setup_context
+        if is_given_its_node and function not in self._functions:
             self._functions.add(function)
             self.intercept(self._undo, [function], "forward", self._forward_begins)
             self.recorder.sampler.schedule.walk_in(self.history.step + 1)
-        first, second = self._first_runs.pop(node, None), _sample_of_first(backward.request.outputs)
-        if first and second is not None and second.shape == first.output.shape:
-            self._in_this_call.append((differ(first.output, second), first.stack))
 
     def after_walk(self, backward: Backward) -> None:
         if backward.call.nested:
             return
-        if self._in_this_call and self._chance_before and _has_drawn(self._chance_before):
-            self._asked += self._in_this_call
-        while self._asked and (differs := self._asked[0][0].value) is not None:
-            stack = self._asked.pop(0)[1]
-            if differs:
-                self._asked, self._runs_left = [], 0
-                self.emit(Mismatch(stack, None, None, draws_anew=True))
+        if self._in_this_call and self._generators_before and _has_drawn(self._generators_before):
+            for answer, stack in self._in_this_call:
+                self._differing.add(answer, stack)
+        for stack in self._differing.confirmed():
+            self._differing.clear()
+            self._runs_left = 0
+            self.emit(Mismatch(stack, None, None, draws_anew=True))
 
     def _forward_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
@@ -88,10 +90,11 @@ class OwnCheckpointProbe(Probe):
             self._forward_ends, arguments[0], _generator_states(), stacks.users_stack(frame)
         )
 
-    def _forward_ends(self, node: object, chance: _States, stack: Stack, outputs: Any) -> None:
+    def _forward_ends(self, node: object, generators: _States, stack: Stack, outputs: Any) -> None:
         with nodes.unobserved():
-            if _has_drawn(chance) and (output := _sample_of_first(outputs)) is not None:
-                self._first_runs[node] = _FirstRun(stack, output)
+            output = _sample_of_first(outputs) if _has_drawn(generators) else None
+        if output is not None:
+            self._first_runs[node] = _FirstRun(stack, output)
 
 
 def _sample_of_first(outputs: Any) -> torch.Tensor | None:
@@ -106,6 +109,5 @@ def _generator_states() -> _States:
 
 def _has_drawn(before: _States) -> bool:
     now = _generator_states()
-    return any(
-        not torch.equal(before[device], now[device]) for device in before.keys() & now.keys()
-    )
+    devices = before.keys() & now.keys()
+    return not all(torch.equal(before[device], now[device]) for device in devices)

@@ -13,7 +13,8 @@ from gradsan.observe.probes.base import Probe
 
 _HALVES = (torch.bfloat16, torch.float16)
 _SAMPLED_VALUES = 256
-_FIRST_GAP, _LONGEST_GAP = 4, 400
+_FIRST_GAP = 4
+_LONGEST_GAP = 400
 
 
 def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -34,14 +35,12 @@ class _Values:
         self._had_gradient = torch.zeros_like(values, dtype=torch.bool)
 
     def fits(self, values: torch.Tensor) -> bool:
-        return (values.dtype, values.device, values.shape) == (
-            self.first.dtype,
-            self.first.device,
-            self.first.shape,
-        )
+        first = self.first
+        is_same_type = values.dtype is first.dtype and values.device == first.device
+        return is_same_type and values.shape == first.shape
 
     def stuck(self, values: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        """In percent."""
+        """Of the values that have had a gradient, the percentage that have never changed."""
         self._has_moved = self._has_moved | (values != self.first)
         self._had_gradient = self._had_gradient | (gradient != 0)
         stuck = self._had_gradient & ~self._has_moved
@@ -67,37 +66,30 @@ class RoundingProbe(Probe):
         # Another optimizer may keep what was rounded away, and add it later.
         if not type(optimizer).step.__module__.startswith("torch.optim."):
             return
-        groups = [
-            group
-            for group in optimizer.param_groups
-            if isinstance(group.get("lr"), float) and group["lr"]
-        ]
-        halves = [
-            one
-            for group in groups
-            for one in group["params"]
-            if one.dtype in _HALVES and one.requires_grad
-        ]
+        halves = _trained_halves(optimizer)
         if not halves:
             return
-        number, step = self.recorder.optimizers.number(optimizer), self.history.step
-        for gone in self._optimizers.keys() - self.recorder.optimizers.living().keys():
-            del self._optimizers[gone]
+        number = self.recorder.optimizers.number(optimizer)
+        for dead in self._optimizers.keys() - self.recorder.optimizers.living().keys():
+            del self._optimizers[dead]
+        step = self.history.step
         stepped = self._optimizers.setdefault(number, _Stepped(step))
         if step < stepped.next_look:
             return
-        stepped.next_look = step + min(max((step - stepped.since) // 2, _FIRST_GAP), _LONGEST_GAP)
-        event = HalfStep(
-            number, step - stepped.since, str(halves[0].dtype).removeprefix("torch."), {}
-        )
+        age = step - stepped.since
+        stepped.next_look = step + min(max(age // 2, _FIRST_GAP), _LONGEST_GAP)
+        dtype = str(halves[0].dtype).removeprefix("torch.")
+        event = HalfStep(number, age, dtype, {})
         with nodes.unobserved():
             for weight in halves:
-                if stuck := self._measure(weight, stepped):
+                stuck = self._measure(weight, stepped)
+                if stuck:
                     event.stuck[id(weight)] = stuck
         self.emit(event)
 
     def _measure(self, weight: torch.Tensor, stepped: _Stepped) -> Answer | None:
-        values, gradient = _sample(weight), _sample(self.recorder.gradients.of(weight))
+        values = _sample(weight)
+        gradient = _sample(self.recorder.gradients.of(weight))
         if values is None or gradient is None:
             return None
         known = stepped.weights.get(id(weight))
@@ -106,3 +98,15 @@ class RoundingProbe(Probe):
         stuck = known.stuck(values, gradient)
         has_had_time = 2 * (self.history.step - known.since) > self.history.step - stepped.since
         return Answer(stuck) if has_had_time else None
+
+
+def _trained_halves(optimizer: Optimizer) -> list[torch.Tensor]:
+    halves = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if not isinstance(rate, float) or rate == 0:
+            continue
+        for weight in group["params"]:
+            if weight.dtype in _HALVES and weight.requires_grad:
+                halves.append(weight)
+    return halves

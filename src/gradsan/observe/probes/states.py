@@ -1,4 +1,4 @@
-"""Reports a state_dict that is used after the weights, whose memory it shares, have been trained further."""
+"""Reports a state_dict that is used after the weights, whose memory it shares, have trained on."""
 
 import weakref
 from collections import Counter
@@ -14,13 +14,14 @@ import torch
 from torch import nn
 
 from gradsan._torch import compiler, nodes
-from gradsan._torch.wrapping import Afterwards
+from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import LiveStateUsed
 from gradsan.model.site import Stack
 from gradsan.observe import stacks
 from gradsan.observe.probes.base import Probe
 
-_MOST_ENTRIES, _MOST_LINES = 10_000, 1000
+_MOST_ENTRIES = 10_000
+_MOST_LINES = 1000
 
 
 @dataclass
@@ -50,15 +51,14 @@ class StateProbe(Probe):
     def _taking_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> Afterwards | None:
-        if (
-            len(arguments) != 1 or options or compiler.is_tracing()
-        ):  # PyTorch passes options for each inner module
+        # PyTorch calls it again for each inner module, and passes options when it does.
+        is_outermost = len(arguments) == 1 and not options
+        if not is_outermost or compiler.is_tracing():
             return None
         return partial(self._note_state, arguments[0], stacks.users_stack(frame))
 
     def _note_state(self, model: nn.Module, stack: Stack, state: Any) -> None:
-        trained = (pair for pair in nn.Module.named_parameters(model) if pair[1].requires_grad)
-        name, weight = next(trained, ("", None))
+        name, weight = _first_trained(model)
         tensor = state.get(name) if isinstance(state, dict) else None
         if weight is None or type(tensor) is not torch.Tensor:
             return
@@ -66,17 +66,19 @@ class StateProbe(Probe):
             self._times.clear()
         self._times[stack] += 1
         reference = weakref.ref(tensor, partial(self._taken.pop, id(tensor)))
-        step = (
-            self.history.step
-            + self.history.begun
-            - (self.history.calls[-1].index + 1 if self.history.calls else 0)
-        )
+        step = self._current_step()
         self._taken[id(tensor)] = _Taken(reference, id(weight), stack, step, self.history.begun)
+
+    def _current_step(self) -> int:
+        """Each call that is only logged so far is taken to be one more step."""
+        calls = self.history.calls
+        counted = calls[-1].index + 1 if calls else 0
+        return self.history.step + self.history.begun - counted
 
     def _loading_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> None:
-        state = arguments[1] if len(arguments) > 1 else options.get("state_dict")
+        state = argument(arguments, options, 1, "state_dict")
         for taken in self._outdated_in(state):
             is_own = taken.leaf in map(id, nn.Module.parameters(arguments[0]))
             self._report(taken, "loaded back" if is_own else "loaded", frame)
@@ -84,52 +86,56 @@ class StateProbe(Probe):
             self._note_overwritten(arguments[0], state)
 
     def _note_overwritten(self, model: nn.Module, state: object) -> None:
-        """As a backup is, when averaged weights are swapped in for a validation."""
-        first = next(
-            (id(weight) for weight in nn.Module.parameters(model) if weight.requires_grad), None
-        )
+        """Loading another state spoils a kept one, as when averaged weights are swapped in."""
+        _, weight = _first_trained(model)
         given = set(map(id, _values_in(state, depth=1)))
         for key, taken in list(self._taken.items()):
-            if taken.leaf == first and key not in given:
+            if taken.leaf == id(weight) and key not in given:
                 taken.was_overwritten = True
 
     def _saving_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> None:
-        for taken in self._outdated_in(arguments[0] if arguments else options.get("obj")):
+        for taken in self._outdated_in(argument(arguments, options, 0, "obj")):
             self._report(taken, "saved", frame)
 
     def _report(
         self, taken: _Taken, use: Literal["loaded back", "loaded", "saved"], frame: FrameType
     ) -> None:
-        self.emit(
-            LiveStateUsed(
-                taken.stack, taken.step, self._times[taken.stack], stacks.users_stack(frame), use
-            )
-        )
+        times = self._times[taken.stack]
+        self.emit(LiveStateUsed(taken.stack, taken.step, times, stacks.users_stack(frame), use))
 
     def _outdated_in(self, state: object) -> list[_Taken]:
-        if not any(
-            one.was_overwritten or one.calls < self.history.begun
-            for one in list(self._taken.values())
-        ):
+        if not any(map(self._may_have_changed, list(self._taken.values()))):
             return []
-        found = [
-            self._taken.get(id(value))
-            for value in islice(_values_in(state, depth=3), _MOST_ENTRIES)
-        ]
-        return [taken for taken in found if taken and self._has_changed(taken)]
+        outdated = []
+        for value in islice(_values_in(state, depth=3), _MOST_ENTRIES):
+            taken = self._taken.get(id(value))
+            if taken and self._has_changed(taken):
+                outdated.append(taken)
+        return outdated
+
+    def _may_have_changed(self, taken: _Taken) -> bool:
+        return taken.was_overwritten or taken.calls < self.history.begun
 
     def _has_changed(self, taken: _Taken) -> bool:
         self.recorder.settle()
         optimizers = self.recorder.optimizers
-        weight, tensor = optimizers.parameters().get(taken.leaf), taken.tensor()
+        weight = optimizers.parameters().get(taken.leaf)
+        tensor = taken.tensor()
         if weight is None or tensor is None or nodes.storage_of(weight) != nodes.storage_of(tensor):
             return False
+        if taken.was_overwritten:
+            return True
         owners = optimizers.owners()[taken.leaf]
-        return taken.was_overwritten or any(
-            update.optimizer in owners for update in self.history.updates_since(taken.calls)
-        )
+        return any(update.optimizer in owners for update in self.history.updates_since(taken.calls))
+
+
+def _first_trained(model: nn.Module) -> tuple[str, torch.Tensor | None]:
+    for name, weight in nn.Module.named_parameters(model):
+        if weight.requires_grad:
+            return name, weight
+    return "", None
 
 
 def _values_in(value: object, depth: int) -> Iterator[object]:

@@ -9,17 +9,13 @@ from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Waypoint
 from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, op_of
 from gradsan.observe.graph.numbering import Numbering
-from gradsan.observe.graph.records import record_of
+from gradsan.observe.graph.records import stack_of
 
 _MOST_NODES = 50_000
 _MOST_TERMS = 24
 _ADDS_OR_SCALES = LINEAR_OPS | VIEW_OPS | {"Mul", "Div"}
 _LEAVES = "gradsan.leaves"
 """The key in a node's metadata for the ids of the leaves under it."""
-
-
-def _inputs_of(node: LiveNode) -> list[LiveNode]:
-    return [other for other, _ in nodes.edges(node) if other is not None]
 
 
 def terms_under(tensors: Iterable[torch.Tensor], numbering: Numbering) -> frozenset[float]:
@@ -29,11 +25,10 @@ def terms_under(tensors: Iterable[torch.Tensor], numbering: Numbering) -> frozen
         op = op_of(node.name())
         if len(terms) >= _MOST_TERMS or op not in _ADDS_OR_SCALES:
             continue
-        inputs = _inputs_of(node)
+        inputs = nodes.inputs_of(node)
         if len(inputs) == 1 or op in LINEAR_OPS:  # a product of two graphs is no mere scaling
             terms += inputs
-    inner = [node for node in terms if type(node) is not ACCUMULATE_GRAD]
-    return frozenset(map(numbering.sequence, inner))
+    return frozenset(map(numbering.sequence, nodes.without_leaves(terms)))
 
 
 def path_down(tensor: torch.Tensor, numbering: Numbering) -> tuple[Waypoint, ...]:
@@ -41,11 +36,9 @@ def path_down(tensor: torch.Tensor, numbering: Numbering) -> tuple[Waypoint, ...
     path: list[Waypoint] = []
     node = nodes.settled_grad_fn(tensor)
     while node is not None and type(node) is not ACCUMULATE_GRAD and len(path) < _MOST_TERMS:
-        record = record_of(node)
-        stack = record.stack if record else ()
         sequence = numbering.sequence(node)
-        path.append(Waypoint(node.name(), sequence, stack, nodes.output_shape(node)))
-        node = max(_inputs_of(node), key=_count_of_leaves, default=None)
+        path.append(Waypoint(node.name(), sequence, stack_of(node), nodes.output_shape(node)))
+        node = max(nodes.inputs_of(node), key=_count_of_leaves, default=None)
     return tuple(path)
 
 
@@ -72,7 +65,7 @@ def _leaves_of_node(root: LiveNode) -> frozenset[int]:
     for _ in range(_MOST_NODES):
         node = pending[-1]
         if _LEAVES not in node.metadata:
-            inputs = _inputs_of(node)
+            inputs = nodes.inputs_of(node)
             unknown = [other for other in inputs if _LEAVES not in other.metadata]
             if unknown:
                 pending += unknown

@@ -165,7 +165,7 @@ def has_gradient_cut(sources: Sources) -> bool:
 
 
 def _reason_in_this_mode() -> Reason:
-    """Why an ordinary op gave no graph. With grad mode on, its result must be an index or a mask."""
+    """Why an ordinary op gave no graph. With grad mode on, its result is an index or a mask."""
     if torch.is_inference_mode_enabled():
         return "inference"
     return "discrete" if torch.is_grad_enabled() else "no-grad"

@@ -42,7 +42,7 @@ class Tracer:
         self.ops = OpReader(history, gradients, emit)
         self.is_wanted = False
         self.listeners: dict[str, OpListener] = {}
-        """By the name of an op. Each is told of it before anything is written, and may not raise."""
+        """By the name of an op. Each is called before anything is written, and may not raise."""
         self.on_every_result: ResultListener | None = None
         self._watch = functions.FunctionWatch(self, skips_before=True)
         self._is_whole = False

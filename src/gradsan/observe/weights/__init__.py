@@ -1,1 +1,1 @@
-"""The weights: the optimizers that hold them, the ledger of their gradients, and the audit of their values."""
+"""The weights: their optimizers, the ledger of their gradients, and the audit of their values."""

@@ -1,4 +1,4 @@
-"""Whether a tensor's values have changed, told without a copy of them and without waiting for its device."""
+"""Tells whether a tensor's values have changed, with no copy and no wait for its device."""
 
 import sys
 
@@ -11,15 +11,12 @@ from gradsan.observe.device import NO, YES, Answer
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FEW_BYTES = 8192
 """Up to here, hashing a copy of a tensor's memory is quicker than the ops of a checksum."""
-_HIGH_BYTES = {
-    dtype: slice(dtype.itemsize - 1 if sys.byteorder == "little" else 0, None, dtype.itemsize)
-    for dtype in (torch.bfloat16, torch.float32, torch.float64)
-}
-"""In these types, an infinity or a NaN has 0x7F or 0xFF there."""
+_WIDE_EXPONENTS = (torch.bfloat16, torch.float32, torch.float64)
+"""In these types, the high byte of an infinity or a NaN is 0x7F or 0xFF."""
 
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Changes with any bit of the values, also after writes that bump no version. It stays on the device."""
+    """It changes with any bit, also after a write that bumps no version. It stays on the device."""
     values = nodes.local_values(tensor)
     if values is None or values.is_complex() or values.is_neg():
         return None
@@ -28,7 +25,8 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
     if not integers.numel():
         return None
     # The two biases of a softmax move by opposite amounts, which a plain sum would cancel.
-    return integers.sum(dtype=bits) + integers[(0,) * integers.ndim]
+    first = integers[(0,) * integers.ndim]
+    return integers.sum(dtype=bits) + first
 
 
 def total(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -40,7 +38,7 @@ def total(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_surely_nonzero(tensor: torch.Tensor) -> bool:
-    """False unless that is quick to see. A negative zero has one bit set."""
+    """False unless that is quick to see. The byte 0x80 may be the sign of a negative zero."""
     memory = _few_bytes(tensor)
     return memory is not None and bool(memory.lstrip(b"\x00\x80"))
 
@@ -63,8 +61,9 @@ class Fingerprint:
             self.sum = checksum(tensor)
             return
         self.sum = hash(memory)
-        if dtype in _HIGH_BYTES:
-            high = memory[_HIGH_BYTES[dtype]]
+        if dtype in _WIDE_EXPONENTS:
+            first = dtype.itemsize - 1 if sys.byteorder == "little" else 0
+            high = memory[first :: dtype.itemsize]
             self.is_surely_finite = 0x7F not in high and 0xFF not in high
 
     def changed(self, tensor: torch.Tensor, *, wait: bool = False) -> Answer:
@@ -80,11 +79,13 @@ class Fingerprint:
 
     def differs_from(self, earlier: "Fingerprint", *, wait: bool = False) -> Answer:
         """No, if that cannot be told."""
-        now, then = self.sum, earlier.sum
+        now = self.sum
+        then = earlier.sum
         if now is None or then is None:
             return NO
         if isinstance(now, int) or isinstance(then, int):
-            return NO if type(now) is type(then) and now == then else YES
+            is_same = type(now) is type(then) and now == then
+            return NO if is_same else YES
         if now.device != then.device:
             return YES
         if wait:

@@ -32,33 +32,35 @@ class Excerpt(NamedTuple):
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a sharded tensor, this rank's part: asking for the whole would wait for the other ranks."""
+    """This rank's part of a sharded tensor. Asking for the whole would wait for other ranks."""
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Those that are stored, as an ordinary tensor."""
+    """The values that it stores, as an ordinary tensor."""
     tensor = tensor.detach()
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_mkldnn:
         return tensor.to_dense()
-    return (
-        tensor
-        if tensor.layout is torch.strided
-        else (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    )
+    if tensor.layout is torch.strided:
+        return tensor
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    return tensor.values()
 
 
 def norm_of(values: torch.Tensor) -> float:
-    """Scaled first, since the squares of a vanishing or exploding gradient leave the range of float32."""
-    sizes = values.abs() if values.element_size() > 2 else values.float().abs()
-    largest = float(sizes.max()) if sizes.numel() else 0.0
-    return (
-        float(sizes.div_(largest).square_().sum().sqrt()) * largest
-        if 0 < largest < math.inf
-        else largest
-    )
+    """It scales first, since the squares of a vanishing or exploding gradient leave float32."""
+    if not values.numel():
+        return 0.0
+    if values.element_size() <= 2:
+        values = values.float()
+    sizes = values.abs()
+    largest = float(sizes.max())
+    if not 0 < largest < math.inf:
+        return largest
+    return float(sizes.div_(largest).square_().sum().sqrt()) * largest
 
 
 def read(
@@ -66,15 +68,15 @@ def read(
     gradient_of: Callable[[torch.Tensor], torch.Tensor | None],
     scale: float = 1.0,
 ) -> dict[int, Reading]:
-    found = {}
+    readings = {}
     for parameter in parameters:
         gradient = gradient_of(parameter)
         if gradient is not None and not gradient.is_meta:
             whole = _local(gradient)
             values = values_of(whole)
             zeros = whole.numel() - int(torch.count_nonzero(values))
-            found[id(parameter)] = Reading(norm_of(values) / scale, zeros, whole.numel())
-    return found
+            readings[id(parameter)] = Reading(norm_of(values) / scale, zeros, whole.numel())
+    return readings
 
 
 def excerpt(parameter: torch.Tensor) -> Excerpt:

@@ -1,4 +1,4 @@
-"""The one observer of gradients. It keeps the ledger, and answers every question about a leaf's .grad."""
+"""The one observer of gradients. It keeps the ledger, and answers all questions about .grad."""
 
 import math
 import weakref
@@ -17,25 +17,27 @@ from gradsan.model.events import Call, Replica
 from gradsan.model.history import History
 from gradsan.model.ledger import Entry
 from gradsan.observe import stacks
-from gradsan.observe.device import YES, Answer
-from gradsan.observe.sampler import Sampler
+from gradsan.observe.device import NO, YES, Answer
+from gradsan.observe.threads import TrainingThreads
 from gradsan.observe.weights import fingerprints
 
 Stamp = tuple[int, int]
+"""The id and the version of a gradient. If both are as they were, so is the gradient."""
 _MOST_GRADIENTS = 100_000
 
 
 class GradientWatch:
-    def __init__(self, history: History, sampler: Sampler) -> None:
+    def __init__(self, history: History, threads: TrainingThreads) -> None:
         self._history = history
-        self._sampler = sampler
+        self._threads = threads
         self.before_step: list[Callable[[Optimizer], None]] = []
-        """They are called before a step that has no closure, if the last backward call was walked."""
+        """Called before a step that has no closure, if the last backward call was walked."""
         self.after_step: list[Callable[[], None]] = []
         self._scaler: weakref.ref[GradScaler] | None = None
         self._scaled_call = -1
+        """The index of the backward call whose loss was last scaled."""
         self._at_step: dict[int, Stamp | None] = {}
-        """The gradients that the step under way was given. It may clear them before it returns."""
+        """The gradients that the running step was given. It may clear them before it returns."""
         self._closure_runs = False
         self._owners: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         """By the id of its memory, the leaf that each gradient which was read belongs to."""
@@ -85,11 +87,8 @@ class GradientWatch:
             return
         with nodes.unobserved():
             self._at_step |= self.stamps(parameters_of(optimizer))
-        if (
-            calls[-1].is_scaled
-            and (scaler := self.scaler)
-            and scaling.has_unscaled(scaler, optimizer)
-        ):
+        scaler = self.scaler
+        if calls[-1].is_scaled and scaler and scaling.has_unscaled(scaler, optimizer):
             self.record("unscaled", map(id, parameters_of(optimizer)))
         for listener in self.before_step:
             listener(optimizer)
@@ -111,18 +110,26 @@ class GradientWatch:
             return False
         if stacks.is_users_frame(frame):
             self.record("inspected", [id(leaf)])
-        memory = nodes.memory_of(gradient) if type(gradient) is torch.Tensor else None
-        if memory is not None:
-            if len(self._owners) > _MOST_GRADIENTS:
-                self._owners.clear()
-            self._owners[id(memory)] = weakref.ref(memory), id(leaf)
+        if type(gradient) is torch.Tensor:
+            self._remember_owner(gradient, leaf)
         return True
+
+    def _remember_owner(self, gradient: torch.Tensor, leaf: torch.Tensor) -> None:
+        memory = nodes.memory_of(gradient)
+        if memory is None:
+            return
+        if len(self._owners) > _MOST_GRADIENTS:
+            self._owners.clear()
+        self._owners[id(memory)] = weakref.ref(memory), id(leaf)
 
     def leaf_of(self, tensor: torch.Tensor) -> int | None:
         """The leaf, if the tensor is its gradient, or a view of that."""
         memory = nodes.memory_of(tensor)
         known = self._owners.get(id(memory))
-        return known[1] if known and known[0]() is memory else None
+        if known is None:
+            return None
+        reference, leaf = known
+        return leaf if reference() is memory else None
 
     def note_replica(self, replica: Replica, undo: ExitStack) -> None:
         if replica.ranks > 1 and not self._sees_sums:
@@ -130,50 +137,63 @@ class GradientWatch:
             replicas.observe_collective("allreduce", self._note_sum, undo)
 
     def _note_sum(self, tensor: object) -> None:
-        """A program that averages gradients or weights itself may copy them first, so they are known by their size."""
+        """For an all-reduce. A program may copy its gradients first, so only their size tells."""
         with nodes.hidden_from_modes():
             size = tensor.numel() if isinstance(tensor, torch.Tensor) else 0
         for replica in self._history.replicas:
-            if size in replica.sizes and self._history.begun > self._history.ledger.last(
-                "reduced", replica.names
-            ):
+            if size not in replica.sizes:
+                continue
+            if self._history.ledger.last("reduced", replica.names) < self._history.begun:
                 self.record("reduced", replica.names)
 
     def of(self, leaf: torch.Tensor) -> torch.Tensor | None:
         """None also if it must not be read: reading .grad while another thread sets it crashes."""
-        return leaf.grad if leaf.is_leaf and self._sampler.threads.is_single else None
+        return leaf.grad if leaf.is_leaf and self._threads.is_single else None
 
     def stamps(self, leaves: Iterable[torch.Tensor]) -> dict[int, Stamp | None]:
-        """By the id of each leaf. A gradient that the step under way has cleared keeps the stamp that it had."""
-        if not self._sampler.threads.is_single:
-            return {id(leaf): self._at_step.get(id(leaf)) for leaf in leaves}
-        found = nodes.gradient_stamps(leaves)
+        """By the id of each leaf. A gradient that the running step has cleared keeps its stamp."""
+        stamps: dict[int, Stamp | None]
+        if self._threads.is_single:
+            stamps = nodes.gradient_stamps(leaves)
+        else:
+            stamps = dict.fromkeys(map(id, leaves))
         if self._at_step:
-            found |= {
-                leaf: self._at_step.get(leaf) for leaf, stamp in found.items() if stamp is None
-            }
-        return found
+            for leaf, stamp in stamps.items():
+                if stamp is None:
+                    stamps[leaf] = self._at_step.get(leaf)
+        return stamps
 
     def norm(self, leaves: Iterable[torch.Tensor]) -> float | None:
         """Of all their gradients together. None if reading it would wait for a GPU."""
-        gradients = [gradient for gradient in map(self.of, leaves) if gradient is not None]
-        if not gradients or not all(nodes.has_plain_data(one) and one.is_cpu for one in gradients):
-            return None
-        return math.hypot(*(float(torch.linalg.vector_norm(one.detach())) for one in gradients))
+        norms = []
+        for gradient in map(self.of, leaves):
+            if gradient is None:
+                continue
+            if not (nodes.has_plain_data(gradient) and gradient.is_cpu):
+                return None
+            norms.append(float(torch.linalg.vector_norm(gradient.detach())))
+        return math.hypot(*norms) if norms else None
 
     def is_nonzero(
         self, leaves: Iterable[torch.Tensor], *, unreadable: bool, wait: bool = False
     ) -> Answer:
-        """Whether any of their gradients has an element that is not zero. `unreadable` stands for a sparse one."""
+        """Whether any of their gradients has an element that is not zero.
+
+        `unreadable` is the answer for a gradient whose values cannot be read, such as a sparse one.
+        """
         flags: list[torch.Tensor] = []
         for gradient in map(self.of, leaves):
-            if gradient is not None and fingerprints.is_surely_nonzero(gradient):
+            if gradient is None:
+                continue
+            if fingerprints.is_surely_nonzero(gradient):
                 return YES
             values = nodes.local_values(gradient)
-            if values is None and gradient is not None and unreadable:
-                return YES
-            if values is not None and (not flags or values.device == flags[0].device):
+            if values is None:
+                if unreadable:
+                    return YES
+            elif not flags or values.device == flags[0].device:
                 flags.append(values.any())
-        if len(flags) > 1:
-            return Answer(torch.stack(flags).any(), wait=wait)
-        return Answer(flags[0] if flags else False, wait=wait)
+        if not flags:
+            return NO
+        flag = flags[0] if len(flags) == 1 else torch.stack(flags).any()
+        return Answer(flag, wait=wait)

@@ -27,12 +27,16 @@ class Optimizers:
         self.numbers: dict[int, int] = {}
         """By id."""
         self._references: dict[int, weakref.ref[Optimizer]] = {}
-        self._count = self._parameters_made = 0
+        self._count = 0
+        self._parameters_made = 0
 
     def number(self, optimizer: Optimizer) -> int:
-        if (number := self.numbers.get(identity := id(optimizer))) is None:
-            number = self.numbers[identity] = self._count
+        identity = id(optimizer)
+        number = self.numbers.get(identity)
+        if number is None:
+            number = self._count
             self._count += 1
+            self.numbers[identity] = number
             self._references[number] = weakref.ref(optimizer, lambda _: self._forget(identity))
         return number
 
@@ -41,48 +45,61 @@ class Optimizers:
 
     def note_group(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The optimizer has just been given a group of parameters."""
-        built = self.history.optimizers.setdefault(
-            self.number(optimizer), OptimizerBuilt(stacks.users_stack(frame))
-        )
-        built.step, built.parameters_made = self.history.step, self._parameters_made
+        new = OptimizerBuilt(stacks.users_stack(frame))
+        built = self.history.optimizers.setdefault(self.number(optimizer), new)
+        built.step = self.history.step
+        built.parameters_made = self._parameters_made
 
     def note_parameter(self, parameter: torch.Tensor, frame: FrameType) -> ParameterMade:
-        if len(self.history.parameters) > _MOST_PARAMETERS:
-            self.history.parameters.clear()
-        stack, is_copy = stacks.users_stack(frame), frame.f_code.co_name in _COPYING
+        history = self.history
+        if len(history.parameters) > _MOST_PARAMETERS:
+            history.parameters.clear()
+        self._forget_dead_leaf(id(parameter))
         made = ParameterMade(
-            id(parameter), stack, self._parameters_made, self.history.step, is_copy
+            id(parameter),
+            stacks.users_stack(frame),
+            self._parameters_made,
+            history.step,
+            is_copy=frame.f_code.co_name in _COPYING,
         )
-        self.history.parameters[made.identity] = made
-        self.history.explained.discard(made.identity)  # a dead tensor may have had this id
-        self.history.ledger.forget(made.identity)
-        self.history.replicas[:] = [
-            one for one in self.history.replicas if made.identity not in one.names
-        ]
+        history.parameters[made.identity] = made
         self._parameters_made += 1
         return made
 
+    def _forget_dead_leaf(self, identity: int) -> None:
+        """A new parameter may get the id of a tensor that has died."""
+        history = self.history
+        history.explained.discard(identity)
+        history.ledger.forget(identity)
+        history.replicas[:] = [
+            replica for replica in history.replicas if identity not in replica.names
+        ]
+
     def living(self) -> dict[int, Optimizer]:
-        found = [(number, reference()) for number, reference in list(self._references.items())]
-        return {number: optimizer for number, optimizer in found if optimizer is not None}
+        living = {}
+        for number, reference in list(self._references.items()):
+            optimizer = reference()
+            if optimizer is not None:
+                living[number] = optimizer
+        return living
 
     def held(self) -> dict[int, list[torch.Tensor]]:
         return {number: parameters_of(optimizer) for number, optimizer in self.living().items()}
 
     def parameters(self) -> dict[int, torch.Tensor]:
-        """Those of all optimizers, by id."""
-        found: dict[int, torch.Tensor] = {}
+        """The parameters of all optimizers, by id."""
+        by_identity: dict[int, torch.Tensor] = {}
         for parameters in self.held().values():
-            found.update(zip(map(id, parameters), parameters, strict=True))
-        return found
+            by_identity.update(zip(map(id, parameters), parameters, strict=True))
+        return by_identity
 
     def owners(self) -> dict[int, frozenset[int]]:
         """The optimizers of each parameter, by its id."""
-        found: dict[int, frozenset[int]] = {}
+        owners: dict[int, frozenset[int]] = {}
         for number, parameters in self.held().items():
-            alone = frozenset({number})
-            own = dict.fromkeys(map(id, parameters), alone)
-            for shared in own.keys() & found.keys():
-                own[shared] = found[shared] | alone
-            found |= own
-        return found
+            this_one = frozenset({number})
+            added = dict.fromkeys(map(id, parameters), this_one)
+            for shared in added.keys() & owners.keys():
+                added[shared] = owners[shared] | this_one
+            owners |= added
+        return owners

@@ -8,61 +8,70 @@ from gradsan.model.leaves import StaleNodes
 from gradsan.observe.device import Answer
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.records import LAST_RUN
-from gradsan.observe.sampler import Sampler
+from gradsan.observe.schedule import Schedule
 from gradsan.observe.weights.fingerprints import Fingerprint
 
 _VALUES = "gradsan.values"
-"""Metadata of a leaf's node: the leaf as it was in each of the last calls that ran an old node above it."""
+"""The key in a leaf's node for its fingerprints, by the calls that ran an old node above it."""
 _REMEMBERED_CALLS = 8
 _ANSWER_STEPS = 3
+_LAST_STEP_TO_HURRY = 12
+"""Later in a run, a GPU's answer can wait for the next routine walk."""
 
 
 class Reruns:
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-        self._asked: list[Answer] = []
-        self._is_likely = False
-        """A GPU has answered that a leaf changed, so the next comparison may wait for it."""
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._unanswered: list[Answer] = []
+        self._may_wait = False
+        """A GPU has answered that a leaf changed. A finding is now likely, and worth a wait."""
 
     def stale(self, backward: Backward) -> list[StaleNodes]:
         """Before the call runs."""
-        self._is_likely |= any(answer.value for answer in self._asked)
-        self._asked = [answer for answer in self._asked if answer.value is None]
-        again: dict[Call, list[LiveNode]] = {}
-        kinds = {
-            kind
-            for kind in set(map(type, backward.running))
-            if op_of(kind.__name__) not in VIEW_OPS
-        }
-        kinds.discard(ACCUMULATE_GRAD)
-        for node in backward.running:
-            if type(node) in kinds and (earlier := node.metadata.get(LAST_RUN)) is not None:
-                again.setdefault(earlier, []).append(node)
-        found, number = [], backward.numbers.__getitem__
-        for earlier, old in again.items():
-            below = backward.numbers if set(backward.roots).issubset(old) else nodes.walk(old) or ()
-            leaves = [node for node in below if type(node) is ACCUMULATE_GRAD]
-            if changed := [
-                leaf for leaf in leaves if self._has_changed(leaf, earlier, backward.call)
-            ]:
-                found.append(
-                    StaleNodes(earlier, list(map(number, old)), list(map(number, changed)))
-                )
-        return found
+        if any(answer.value for answer in self._unanswered):
+            self._may_wait = True
+        self._unanswered = [answer for answer in self._unanswered if answer.value is None]
+        stale = []
+        for earlier, old_nodes in _nodes_that_run_again(backward).items():
+            changed = []
+            for leaf in _leaves_under(old_nodes, backward):
+                if self._has_changed(leaf, earlier, backward.call):
+                    changed.append(backward.numbers[leaf])
+            if changed:
+                old_numbers = [backward.numbers[node] for node in old_nodes]
+                stale.append(StaleNodes(earlier, old_numbers, changed))
+        return stale
 
     def _has_changed(self, leaf: LiveNode, earlier: Call, call: Call) -> bool:
-        values: dict[int, Fingerprint] = leaf.metadata.setdefault(_VALUES, {})
-        was, tensor = values.get(earlier.index), leaf.variable
-        values[call.index] = Fingerprint(tensor)
-        for index in list(values)[:-_REMEMBERED_CALLS]:
-            del values[index]
-        if was is None:
+        tensor = leaf.variable
+        by_call: dict[int, Fingerprint] = leaf.metadata.setdefault(_VALUES, {})
+        before = by_call.get(earlier.index)
+        by_call[call.index] = Fingerprint(tensor)
+        for index in list(by_call)[:-_REMEMBERED_CALLS]:
+            del by_call[index]
+        if before is None:
             return False
-        answer = was.changed(tensor, wait=self._is_likely or was.version != nodes.version(tensor))
+        was_written = before.version != nodes.version(tensor)
+        answer = before.changed(tensor, wait=self._may_wait or was_written)
         if answer.value is None:
-            if (
-                not self._asked and call.step < 4 * _ANSWER_STEPS
-            ):  # later, the next routine walk is soon enough
-                self.sampler.schedule.walk_in(call.step + _ANSWER_STEPS)
-            self._asked.append(answer)
+            if not self._unanswered and call.step < _LAST_STEP_TO_HURRY:
+                self._schedule.walk_in(call.step + _ANSWER_STEPS)
+            self._unanswered.append(answer)
         return bool(answer.value)
+
+
+def _nodes_that_run_again(backward: Backward) -> dict[Call, list[LiveNode]]:
+    """By the call that ran them last. A view always has its base's values, so it is never stale."""
+    node_types = set(map(type, backward.running)) - {ACCUMULATE_GRAD}
+    computing = {kind for kind in node_types if op_of(kind.__name__) not in VIEW_OPS}
+    by_call: dict[Call, list[LiveNode]] = {}
+    for node in backward.running:
+        if type(node) in computing and LAST_RUN in node.metadata:
+            by_call.setdefault(node.metadata[LAST_RUN], []).append(node)
+    return by_call
+
+
+def _leaves_under(roots: list[LiveNode], backward: Backward) -> list[LiveNode]:
+    is_whole_graph = set(backward.roots).issubset(roots)
+    below = backward.numbers if is_whole_graph else nodes.walk(roots)
+    return [node for node in below or () if type(node) is ACCUMULATE_GRAD]

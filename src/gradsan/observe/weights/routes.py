@@ -1,7 +1,11 @@
-"""Which weights a gradient passes on its way to another. Two networks that only share a loss are not in a row."""
+"""Which weights a gradient passes on its way to another weight.
+
+A gradient can vanish only along such a route. Two networks that just share a loss are not in a row.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gradsan._torch import nodes
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
@@ -10,8 +14,16 @@ _LONGEST_PREPARATION = 4
 """A weight may be cast, transposed or reshaped before the op that uses it."""
 
 
+class Route(NamedTuple):
+    """Two sets of leaves. Both are empty if no graph has shown the leaves."""
+
+    leaves: int
+    passed: int
+    """The leaves that their gradients pass."""
+
+
 class Routes:
-    """A set of leaves is an integer with one bit for each, since every node of a large graph has one."""
+    """A set of leaves is an integer with one bit for each, since every node needs such a set."""
 
     def __init__(self) -> None:
         self._bits: dict[int, int] = {}
@@ -41,10 +53,10 @@ class Routes:
             node = node.next_functions[0][0]
         return 0
 
-    def of(self, leaves: Iterable[int]) -> tuple[int, int]:
-        """These leaves, and those that their gradients come by. Both are 0 if no graph has shown them."""
-        own = passed = 0
+    def of(self, leaves: Iterable[int]) -> Route:
+        bits = 0
+        passed = 0
         for leaf in leaves:
-            own |= self._bits.get(leaf, 0)
+            bits |= self._bits.get(leaf, 0)
             passed |= self._passed.get(leaf, 0)
-        return own, passed
+        return Route(bits, passed)

@@ -1,4 +1,4 @@
-"""A few numbers that stand for a gradient, so that two runs can be compared without keeping their tensors."""
+"""A few numbers that stand for a gradient, so that two runs can be compared without a copy."""
 
 import torch
 

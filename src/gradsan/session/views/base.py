@@ -1,4 +1,4 @@
-"""What the views share: a hold on the session, a count of steps, and stopping the program when asked."""
+"""What the views share: the session, a count of steps, and stopping the program when asked."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -22,7 +22,8 @@ class View(Detector):
     every_call = True
 
     def __init__(self, most_steps: int | None) -> None:
-        self.most_steps, self.has_stopped = most_steps, False
+        self.most_steps = most_steps
+        self.has_stopped = False
         self.step = 0
         """A view's step lasts until the update, however many batches are accumulated for it."""
         self.batches = 0
@@ -48,7 +49,8 @@ class View(Detector):
         return ()
 
     def _count(self, call: Call) -> None:
-        last, self._last = self._last, call
+        last = self._last
+        self._last = call
         if last and call.step <= last.step:
             return
         if last and self._is_accumulating(last):
@@ -59,17 +61,20 @@ class View(Detector):
             self._updates_before = self.session.history.update_count
 
     def _is_accumulating(self, last: Call) -> bool:
-        history, recorder = self.session.history, self.session.recorder
+        history = self.session.history
         if not history.optimizers or history.update_count > self._updates_before:
             return False
         # Gradients that were cleared end a step too: a GradScaler may have skipped its update.
-        leaves = history.leaves_of(last)
-        filled = [one for key, one in recorder.optimizers.parameters().items() if key in leaves]
-        were_cleared = (
-            bool(filled)
-            and not recorder.gradients.is_nonzero(filled, unreadable=True, wait=True).value
-        )
-        return not were_cleared and self.batches < _LONGEST_ACCUMULATION
+        return not self._were_cleared(last) and self.batches < _LONGEST_ACCUMULATION
+
+    def _were_cleared(self, call: Call) -> bool:
+        recorder = self.session.recorder
+        leaves = self.session.history.leaves_of(call)
+        held = recorder.optimizers.parameters()
+        filled = [weight for key, weight in held.items() if key in leaves]
+        if not filled:
+            return False
+        return not recorder.gradients.is_nonzero(filled, unreadable=True, wait=True).value
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         if not call.nested:

@@ -1,4 +1,4 @@
-"""Samples the gradients. A sample lasts from a backward call until the weights have been updated."""
+"""Samples the gradients. A sample lasts from a backward call until the weights are updated."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class OpenSample:
     parameters: dict[int, torch.Tensor] = field(default_factory=dict)
     loose: dict[str, torch.Tensor] = field(default_factory=dict)
     stepped: set[int] = field(default_factory=set)
-    """The parameters whose optimizer has taken their gradient. What later calls add is not theirs to learn from."""
+    """The parameters whose optimizer has stepped. What later calls add does not train them."""
     is_scaled: bool = False
 
     def add(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -41,26 +41,33 @@ class OpenSample:
                 self.evidence.before[id(parameter)] = gradients.excerpt(parameter)
 
     def has_moved(self, parameter: torch.Tensor) -> bool:
-        return not torch.equal(
-            self.evidence.before[id(parameter)].values, gradients.excerpt(parameter).values
-        )
+        before = self.evidence.before[id(parameter)]
+        return not torch.equal(before.values, gradients.excerpt(parameter).values)
+
+    def trainable(self) -> set[int]:
+        return {key for key, weight in self.parameters.items() if weight.requires_grad}
 
 
 def _models(seen: LiveContext) -> Models:
-    """Also one that no variable holds, as in `trainer.fit(Model())`."""
+    """This includes a model that no variable holds, as in `trainer.fit(Model())`."""
     found = models.found(seen.heap)
     missing = {id(leaf) for leaf in seen.backward.leaves if isinstance(leaf, torch.nn.Parameter)}
     for module in found.modules.values():
         missing.difference_update(map(id, module.parameters(recurse=False)))
-    return models.found(seen.heap, all_models.owning(missing)) if missing else found
+    if not missing:
+        return found
+    return models.found(seen.heap, all_models.owning(missing))
 
 
 class GradientView(View):
-    kind, needs = "gradients", (Cut, Update)
+    kind = "gradients"
+    needs = (Cut, Update)
 
     def __init__(self, most_steps: int | None) -> None:
         super().__init__(most_steps)
-        self.result, self.due = Gradients([]), 1
+        self.result = Gradients([])
+        self.due = 1
+        """The next step to be sampled."""
         self.sample: OpenSample | None = None
         self._lasting: set[int] = set()
         """The leaves outside modules that have been in the graphs of two steps."""
@@ -70,7 +77,7 @@ class GradientView(View):
         session.recorder.gradients.before_step.append(self._before_step)
 
     def _may_read(self) -> bool:
-        """If not, the open sample is given up."""
+        """If gradients must not be read now, this says so and gives up the open sample."""
         if not self.session.recorder.sampler.threads.is_single:
             self.session.log.notice(
                 "gradients are not read while several threads train, since that could crash"
@@ -88,18 +95,15 @@ class GradientView(View):
         if not self._may_read():
             return
         if self.sample and self.step > self.sample.step:
-            self._lasting = set(map(id, self.sample.loose.values())).intersection(
-                call.depends or ()
-            )
+            loose = set(map(id, self.sample.loose.values()))
+            self._lasting = loose.intersection(call.depends or ())
             self._close(self.sample, is_over=True)
         if self.has_stopped:
             return
         if self.sample is None and self.step >= self.due:
-            found = _models(seen)
-            self.sample = OpenSample(found, self.step)
-            self.sample.add(
-                one for module in found.modules.values() for one in module.parameters(recurse=False)
-            )
+            self.sample = OpenSample(_models(seen), self.step)
+            for module in self.sample.models.modules.values():
+                self.sample.add(module.parameters(recurse=False))
             self.due = next_sample(self.step)
         if self.sample:
             self.sample.batches = self.batches
@@ -110,35 +114,36 @@ class GradientView(View):
         sample = self.sample
         if sample is None or not self._may_read():
             return
-        evidence, ledger = sample.evidence, self.session.recorder.gradients
+        evidence = sample.evidence
         if call.accumulates:
             self._add_loose(sample, seen)
         evidence.uses = layers.first_uses(seen.backward.numbers) | evidence.uses
         evidence.routes.add(seen.backward.numbers)
-        evidence.trainable |= {
-            key for key, parameter in sample.parameters.items() if parameter.requires_grad
-        }
+        evidence.trainable |= sample.trainable()
         if call.traced:
-            in_loss = [
-                *call.cuts,
-                *(cut for sources in call.rewrapped.values() for cut in sources.cuts),
-            ]
-            evidence.cuts = (evidence.cuts or []) + layers.suspects(
-                in_loss, seen.history.traced(Cut, call.index)
-            )
+            in_loss = list(call.cuts)
+            for sources in call.rewrapped.values():
+                in_loss += sources.cuts
+            suspects = layers.suspects(in_loss, seen.history.traced(Cut, call.index))
+            evidence.cuts = (evidence.cuts or []) + suspects
         if call.accumulates:
-            # Not only those that were filled: a reentrant checkpoint fills its own, in a pass inside this one.
-            waiting = [
-                one
-                for key, one in sample.parameters.items()
-                if key not in sample.stepped and one.requires_grad
-            ]
-            scale = ledger.scaler.get_scale() if call.is_scaled and ledger.scaler else 1.0
-            evidence.readings |= gradients.read(waiting, ledger.of, scale)
-            sample.is_scaled |= scale != 1
+            self._read_gradients(sample, call)
+
+    def _read_gradients(self, sample: OpenSample, call: Call) -> None:
+        ledger = self.session.recorder.gradients
+        scale = 1.0
+        if call.is_scaled and ledger.scaler:
+            scale = ledger.scaler.get_scale()
+        if scale != 1:
+            sample.is_scaled = True
+        # All are read, not only those that this call filled: a reentrant checkpoint fills its
+        # own in a pass inside this one.
+        waiting = [sample.parameters[key] for key in sample.trainable() - sample.stepped]
+        sample.evidence.readings |= gradients.read(waiting, ledger.of, scale)
 
     def _add_loose(self, sample: OpenSample, seen: LiveContext) -> None:
-        """A loss is a leaf if it was made anew from a number."""
+        """Adds the leaves that belong to no module."""
+        # A loss that was made anew from a number is a leaf too, but no weight.
         known = {*sample.parameters, *map(id, seen.backward.request.outputs)}
         new = {id(leaf): leaf for leaf in seen.filled if id(leaf) not in known}
         if new:
@@ -150,20 +155,19 @@ class GradientView(View):
         sample = self.sample
         if sample is None or not self._may_read():
             return
-        evidence, ledger = sample.evidence, self.session.recorder.gradients
         try:
             with nodes.unobserved():
                 for parameter in parameters_of(optimizer):
-                    if (
-                        id(parameter) not in evidence.readings
-                    ):  # the program may have filled .grad itself
-                        evidence.readings |= gradients.read([parameter], ledger.of)
-                    elif not ledger.is_nonzero([parameter], unreadable=True, wait=True).value:
-                        evidence.obstacles.setdefault(
-                            id(parameter), "the gradient was cleared before step()"
-                        )
+                    self._check_before_step(parameter, sample.evidence)
         except Exception:
             self.session.fault("reading gradients")
+
+    def _check_before_step(self, parameter: torch.Tensor, evidence: Evidence) -> None:
+        ledger = self.session.recorder.gradients
+        if id(parameter) not in evidence.readings:  # the program may have filled .grad itself
+            evidence.readings |= gradients.read([parameter], ledger.of)
+        elif not ledger.is_nonzero([parameter], unreadable=True, wait=True).value:
+            evidence.obstacles.setdefault(id(parameter), "the gradient was cleared before step()")
 
     def on_event(self, event: object, seen: Context) -> Iterable[Verdict]:
         sample = self.sample
@@ -195,13 +199,11 @@ class GradientView(View):
         has_overflowed = sample.is_scaled and any(row.reason == NOT_FINITE for row in rows)
         if has_overflowed and self.result.samples:  # a GradScaler skips such a step
             return
-        result = self.result = Gradients(
-            rows, sample.step, self.result.samples, batches=sample.batches
-        )
+        result = Gradients(rows, sample.step, self.result.samples, batches=sample.batches)
+        self.result = result
         if not has_overflowed:
-            result.samples.append(
-                Sample(sample.step, {row.name: row.norm for row in rows if row.norm is not None})
-            )
+            norms = {row.name: row.norm for row in rows if row.norm is not None}
+            result.samples.append(Sample(sample.step, norms))
         conclude(result, sample.evidence.comes_by)
         if has_overflowed:
             result.conclusions = [
@@ -213,12 +215,14 @@ class GradientView(View):
         self.session.log.publish("gradients", gradients=encode(result))
 
     def _note_updates(self, sample: OpenSample, *, is_over: bool) -> None:
-        evidence, history = sample.evidence, self.session.history
+        evidence = sample.evidence
+        history = self.session.history
         owners = self.session.recorder.optimizers.owners()
         evidence.held = owners.keys() | sample.stepped
         for key, parameter in sample.parameters.items():
             if key in owners and key not in sample.stepped and not sample.has_moved(parameter):
-                if not (is_over and history.stepping.isdisjoint(owners[key])) or sample.is_scaled:
+                has_never_stepped = is_over and history.stepping.isdisjoint(owners[key])
+                if not has_never_stepped or sample.is_scaled:
                     continue  # its optimizer has its turn in another step
                 evidence.obstacles[key] = "the optimizer has not taken a step yet"
             elif key not in evidence.held and history.optimizers:
