@@ -10,7 +10,7 @@ from torch import nn
 
 import gradsan
 import support
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.session import current
 from gradsan.session.findings import FindingLog
 from gradsan.session.session import Session
@@ -406,7 +406,7 @@ def test_no_value_is_read_while_a_cuda_graph_is_captured(tmp_path, monkeypatch):
             optimizer.step()
     """
     monkeypatch.setattr(torch, "is_pretending_capture", True, raising=False)
-    monkeypatch.setattr(nodes, "is_capturing", lambda: torch.is_pretending_capture)
+    monkeypatch.setattr(tensor_info, "is_capturing", lambda: torch.is_pretending_capture)
     assert "being captured" in str(gradsan.grads(nn.Linear(2, 1)))
     assert [sample.step for sample in viewed(source, tmp_path).samples] == [1, 6, 7]
 

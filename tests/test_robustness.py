@@ -92,8 +92,8 @@ def failing_inside(method):
 
 
 GUARDS = {
-    "Recorder": "_installers backward_begins backward_ends optimizer_built optimizer_stepped settle _parameter_made start stop"
-    " step_begins",
+    "Recorder": "_installers backward_begins backward_ends optimizer_built optimizer_stepped settle"
+    " _parameter_made start stop step_begins",
     "Tracer": "before after begin_anew _zero_grad_begins",
     "_Pass": "ran",
     "GradReads": "_heard",

@@ -1,1 +1,1 @@
-"""Every use of private PyTorch API. tests/test_contract.py pins the facts that these modules rely on."""
+"""Every use of private PyTorch API. tests/test_contract.py pins the facts that it relies on."""

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import Optimizer
 
 from gradsan._torch import compiler
-from gradsan._torch.patches import hide_from_warnings, replace
+from gradsan._torch.patches import drop_own_frame, hide_from_warnings, replace
 
 
 class Request(NamedTuple):
@@ -49,9 +49,10 @@ def request(
 def request_in(frames: Sequence[FrameType]) -> Request | None:
     """The call that was under way in the frames of a traceback."""
     for frame in reversed(frames):
-        if frame.f_code.co_name == "_engine_run_backward" and "t_outputs" in (
-            variables := frame.f_locals
-        ):
+        if frame.f_code.co_name != "_engine_run_backward":
+            continue
+        variables = frame.f_locals
+        if "t_outputs" in variables:
             return request(variables["t_outputs"], *variables["args"], **variables["kwargs"])
     return None
 
@@ -66,9 +67,7 @@ def observe_backward(observer: Observer, undo: ExitStack) -> None:
             result = original(*arguments, **options)
         except BaseException as error:
             observer.backward_ends(token, None, error)
-            error.__traceback__ = (
-                error.__traceback__ and error.__traceback__.tb_next
-            )  # without this frame
+            drop_own_frame(error)
             raise
         observer.backward_ends(token, result, None)
         return result
@@ -80,7 +79,7 @@ def observe_backward(observer: Observer, undo: ExitStack) -> None:
 
 
 def retain_and_copy_saves(undo: ExitStack) -> None:
-    """From now on no graph is freed, and no write spoils what a graph has saved."""
+    """From now on no graph is freed, and no write changes what a graph has saved."""
     original: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 
     @functools.wraps(original)
@@ -108,7 +107,7 @@ def observe_zero_grad(
             try:
                 return original(self, *arguments, **options)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                drop_own_frame(error)
                 raise
             finally:
                 ends()
@@ -131,7 +130,7 @@ def observe_parameters(
         try:
             parameter = original(cls, *arguments, **options)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_own_frame(error)
             raise
         made(parameter, arguments[0] if arguments else options.get("data"), sys._getframe(1))
         return parameter

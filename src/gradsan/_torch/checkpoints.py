@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils import checkpoint
 
 from gradsan._torch import compiler, old_saves
 from gradsan._torch.functions import FunctionWatch, Observer
-from gradsan._torch.patches import replace
+from gradsan._torch.patches import drop_own_frame, replace
 
 OnSave = Callable[[torch.Tensor], None]
 _MISMATCHES = (
@@ -22,9 +22,9 @@ _MISMATCHES = (
 
 
 def is_mismatch(error: BaseException) -> bool:
-    return isinstance(error, checkpoint.CheckpointError) and any(
-        words in str(error) for words in _MISMATCHES
-    )
+    if not isinstance(error, checkpoint.CheckpointError):
+        return False
+    return any(words in str(error) for words in _MISMATCHES)
 
 
 def observe_saves(
@@ -32,14 +32,19 @@ def observe_saves(
     recomputation: Callable[[Any], OnSave | None],
     undo: ExitStack,
 ) -> None:
-    """For regions that are not reentrant. Both get an object that lives as long as the region, and may not raise."""
+    """For regions that are not reentrant.
+
+    Both callbacks get an object that lives as long as the region. Neither may raise.
+    """
 
     def observed(hooks: Any, begins: Callable[[Any], OnSave | None]) -> None:
         original = hooks.__init__
 
         def initialise(self: Any, region: Any, *arguments: Any, **options: Any) -> None:
             original(self, region, *arguments, **options)
-            if on_save := begins(region() if callable(region) else region):
+            # A recomputation is given its region by a weak reference.
+            on_save = begins(region() if callable(region) else region)
+            if on_save:
                 pack = self.pack_hook
 
                 @functools.wraps(pack)  # torch 2.16 knows its own hooks by an attribute
@@ -58,11 +63,12 @@ def observe_saves(
 
 
 def observe_recomputation(region: Any, observer: Observer) -> None:
-    """Traces the region's next run. A backward pass is not traced otherwise, and its nodes get no lines."""
+    """Traces the region's next run, since nodes made in a backward pass get no lines."""
     original = region.recompute_fn
 
     def recompute(*arguments: Any) -> Any:
-        region.recompute_fn, watch = original, FunctionWatch(observer)
+        region.recompute_fn = original
+        watch = FunctionWatch(observer)
         watch.is_on = True
         watch.resume()
         try:
@@ -82,7 +88,7 @@ def observe_reentrant(ran: Callable[[Any, Any], None], undo: ExitStack) -> None:
         try:
             outputs = original(node, *arguments, **options)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_own_frame(error)
             raise
         ran(node, outputs)
         return outputs
@@ -97,21 +103,26 @@ def is_reentrant(node: Any) -> bool:
 
 
 def inputs_behind(unpack_hook: Any) -> list[Any]:
-    """What a region that is not reentrant keeps to compute its saves again; nothing for any other hook."""
-    is_stopped = isinstance(unpack_hook, old_saves.Hook)
-    if getattr(unpack_hook, "module" if is_stopped else "__module__", None) != checkpoint.__name__:
+    """What a region that is not reentrant keeps to recompute from. Nothing for any other hook."""
+    variables = _variables_of_checkpoint_hook(unpack_hook)
+    if variables is None:
         return []
-    enclosed = (
-        unpack_hook.variables if is_stopped else inspect.getclosurevars(unpack_hook).nonlocals
-    )
-    if (region := enclosed.get("frame")) is None:  # in debug mode there is a wrapper
-        return inputs_behind(enclosed.get("unpack_hook"))
-    if saver := getattr(getattr(region, "input_saver", None), "grad_fn", None):
-        raws = saver._raw_saved_tensors
-        handles = old_saves.handles(saver, "tensors", raws) if is_stopped else raws
-        return [handle.data for handle in handles]
-    return [
-        handle.data
-        for handle in getattr(region, "saved_args", ())
-        if type(handle).__name__ == "SavedTensor"
-    ]
+    region = variables.get("frame")
+    if region is None:  # in debug mode the hook is wrapped
+        return inputs_behind(variables.get("unpack_hook"))
+    saver = getattr(getattr(region, "input_saver", None), "grad_fn", None)
+    if saver is None:  # newer versions keep them without a node
+        arguments = getattr(region, "saved_args", ())
+        return [saved.data for saved in arguments if type(saved).__name__ == "SavedTensor"]
+    handles = saver._raw_saved_tensors
+    if isinstance(unpack_hook, old_saves.Hook):
+        handles = old_saves.handles(saver, "tensors", handles)
+    return [handle.data for handle in handles]
+
+
+def _variables_of_checkpoint_hook(hook: Any) -> Mapping[str, Any] | None:
+    if isinstance(hook, old_saves.Hook):
+        return hook.variables if hook.module == checkpoint.__name__ else None
+    if getattr(hook, "__module__", None) != checkpoint.__name__:
+        return None
+    return inspect.getclosurevars(hook).nonlocals

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,31 +15,33 @@ _BEGINS_COMPILED_CALL = ("_callback_from_stance", "_maybe_set_eval_frame", "set_
 
 
 def hide(*functions: Callable[..., Any], callees: bool = True, required: bool = False) -> None:
-    """Keeps Dynamo from tracing callbacks, without importing Dynamo. Uncompiled programs can do without."""
-    with suppress(*(() if required else (AttributeError, TypeError))):
-        frames = torch._C._dynamo.eval_frame
-        if hasattr(frames, "skip_code") and not hasattr(
-            frames, "set_code_exec_strategy"
-        ):  # before torch 2.7
-            for function in functions:
-                frames.skip_code(function.__code__)
-            return
-        actions = frames._FrameAction
-        strategy = frames._FrameExecStrategy(
-            actions.SKIP, actions.SKIP if callees else actions.DEFAULT
-        )
+    """Keeps Dynamo from tracing callbacks, and by default what they call. It imports no Dynamo.
+
+    A program that compiles nothing can do without, so this fails only if it is `required`.
+    """
+    try:
         for function in functions:
-            frames.set_code_exec_strategy(function.__code__, strategy)
+            _skip(function.__code__, callees=callees)
+    except (AttributeError, TypeError):
+        if required:
+            raise
+
+
+def _skip(code: CodeType, *, callees: bool) -> None:
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code") and not hasattr(frames, "set_code_exec_strategy"):
+        frames.skip_code(code)  # before torch 2.7
+        return
+    actions = frames._FrameAction
+    for_callees = actions.SKIP if callees else actions.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, for_callees))
 
 
 def is_tracing() -> bool:
     """Whether the tensors at hand are stand-ins of torch.compile or torch.func."""
-    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return (
-        fake_mode is not None
-        or torch._C._are_functorch_transforms_active()
-        or torch.compiler.is_compiling()
-    )
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return True
+    return torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
 
 
 def is_in_compiled_call() -> bool:
@@ -46,7 +49,8 @@ def is_in_compiled_call() -> bool:
     frames = torch._C._dynamo.eval_frame
     if hasattr(frames, "get_eval_frame_callback"):
         return frames.get_eval_frame_callback() is not None
-    frames.set_eval_frame(callback := frames.set_eval_frame(None))
+    callback = frames.set_eval_frame(None)  # an older torch tells it only in exchange
+    frames.set_eval_frame(callback)
     return callback is not None
 
 
@@ -54,15 +58,18 @@ class _CompiledCalls:
     """Stands among the import finders, finding nothing, until Dynamo has been imported."""
 
     def __init__(self, callback: Callable[[], None], undo: ExitStack) -> None:
-        self.callback, self.undo, self.is_patched = callback, undo, False
+        self.callback = callback
+        self.undo = undo
+        self.is_patched = False
 
     def find_spec(self, *request: object) -> None:
         module = sys.modules.get("torch._dynamo.eval_frame")
         if self.is_patched or not hasattr(module, "TorchPatcher"):  # its last class, so it is whole
             return
-        name = next((name for name in _BEGINS_COMPILED_CALL if hasattr(module, name)), "")
-        if (original := getattr(module, name, None)) is None:
+        names = [name for name in _BEGINS_COMPILED_CALL if hasattr(module, name)]
+        if not names:
             return
+        original = getattr(module, names[0])
 
         def choose_callback(compile_frame: Any) -> Any:
             stance = getattr(getattr(module, "_stance", None), "stance", None)  # from torch 2.6 on
@@ -72,12 +79,11 @@ class _CompiledCalls:
 
         hide(choose_callback)
         self.is_patched = True
-        replace(self.undo, module, name, choose_callback)
+        replace(self.undo, module, names[0], choose_callback)
 
     def leave(self) -> None:
-        sys.meta_path = [
-            finder for finder in sys.meta_path if finder is not self
-        ]  # an import may be going through it
+        # It makes a new list, since an import may be going through the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
 
 def before_compiled_calls(callback: Callable[[], None], undo: ExitStack) -> None:

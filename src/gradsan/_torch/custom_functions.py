@@ -14,11 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from gradsan._torch.patches import replace
 
 Around = Callable[[str, tuple[Any, ...], FrameType], AbstractContextManager[Callable[[Any], None]]]
-"""It gets the name, the arguments and the caller's frame. What its context gives is called with the result."""
+"""It gets the name, the arguments and the caller's frame. Its context gives a callback, which gets
+the result."""
 
 
 def observe(around: Around, undo: ExitStack) -> None:
-    """`undo` has to be closed before anything is compiled, since Dynamo knows the original by its identity."""
+    """Close `undo` before anything is compiled, since Dynamo knows the original by identity."""
     original = inspect.getattr_static(Function, "apply").__func__
 
     @functools.wraps(original)

@@ -1,5 +1,7 @@
 """Running single nodes outside PyTorch's engine."""
 
+from itertools import compress
+
 import torch
 
 from gradsan._torch import nodes, saves
@@ -14,9 +16,15 @@ def obstacle(node: LiveNode) -> str | None:
         return None
     function = node._forward_cls  # type: ignore[attr-defined]
     if saves.is_compiled(node):
-        return "a compiled backward may overwrite its saved tensors; step through the model without torch.compile"
+        return (
+            "a compiled backward may overwrite its saved tensors;"
+            " step through the model without torch.compile"
+        )
     if function.__name__.endswith("CheckpointFunction"):
-        return "a reentrant checkpoint runs a pass of its own, which fills .grad; pass use_reentrant=False"
+        return (
+            "a reentrant checkpoint runs a pass of its own, which fills .grad;"
+            " pass use_reentrant=False"
+        )
     if function.__module__.startswith(("torch.distributed.fsdp", "torch.nn.parallel.distributed")):
         return "DDP and FSDP need PyTorch's engine; step through the model without them"
     if getattr(function, "clear_saved_tensors_on_access", False):
@@ -29,7 +37,7 @@ def _no_hook(*gradients: object) -> None:
 
 
 def has_node_hooks(node: LiveNode) -> bool:
-    """A node keeps its Python hooks in two dicts, to which only the handle of one more hook leads."""
+    """A node keeps its Python hooks in two dicts, and only a new hook's handle leads to them."""
     if type(node) is ACCUMULATE_GRAD:
         return False
     with node.register_prehook(_no_hook) as before, node.register_hook(_no_hook) as after:
@@ -52,21 +60,14 @@ def run(node: LiveNode, incoming: list[Gradient]) -> list[Gradient]:
 
 
 def _run_custom(node: LiveNode, incoming: list[Gradient]) -> list[Gradient]:
-    forms = nodes.output_forms(node)
-    filled = [
-        _zeros(form) if gradient is None else gradient
-        for gradient, form in zip(incoming, forms, strict=True)
-    ]
-    result = (
-        node.apply(filled)
-        if getattr(node._forward_cls, "boxed_grads_call", False)
-        else node.apply(*filled)
-    )
-    # backward() answers for every argument of forward(), and only the tensors among those have edges.
+    filled = []
+    for gradient, form in zip(incoming, nodes.output_forms(node), strict=True):
+        filled.append(_zeros(form) if gradient is None else gradient)
+    takes_a_list = getattr(node._forward_cls, "boxed_grads_call", False)
+    result = node.apply(filled) if takes_a_list else node.apply(*filled)
+    # backward() answers for every argument of forward(), but only the tensors have edges.
     answers = result if isinstance(result, tuple) else (result,)
-    needed = iter(
-        [answer for answer, need in zip(answers, node.needs_input_grad, strict=False) if need]
-    )
+    needed = compress(answers, node.needs_input_grad)
     return [None if other is None else next(needed) for other, _ in node.next_functions]
 
 
@@ -82,9 +83,7 @@ def fit(gradient: torch.Tensor, node: LiveNode, slot: int) -> torch.Tensor:
     form = nodes.output_forms(node)[slot]
     if not gradient.is_nested and list(gradient.shape) != list(form.shape):
         gradient = gradient.sum_to_size(form.shape)
-    dtype = (
-        getattr(node.variable, "grad_dtype", form.dtype)
-        if type(node) is ACCUMULATE_GRAD
-        else form.dtype
-    )
+    dtype = form.dtype
+    if type(node) is ACCUMULATE_GRAD:
+        dtype = getattr(node.variable, "grad_dtype", dtype)  # None takes any dtype
     return gradient.to(device=form.device, dtype=dtype or gradient.dtype)

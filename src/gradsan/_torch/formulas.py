@@ -1,4 +1,7 @@
-"""What PyTorch's primitive ops save, from its node classes and the derivative formulas that it ships."""
+"""What PyTorch's primitive ops save, from its node classes and the formulas that it ships.
+
+The formulas are in a YAML file. PyTorch does not depend on a YAML parser, so it is read by pattern.
+"""
 
 import importlib.util
 import re
@@ -11,62 +14,72 @@ import torch
 
 from gradsan._torch import saves
 
+_COMMENT = re.compile(r"^\s*#.*\n", re.MULTILINE)
+_START_OF_ENTRY = re.compile(r"^- name: ", re.MULTILINE)
+_FORMULA = re.compile(r'^ +"?([\w, ]+)"?: *(.*(?:\n {6,}(?![\w, ]+:).*)*)', re.MULTILINE)
+"""The names of some inputs, and their derivative, which may go on over further lines."""
+_FORM_ONLY = r"\.(sym_|size|scalar_type|options|dim|layout|is_|device|numel|strides)"
+
 
 class Primitive(NamedTuple):
     name: str
     overload: str
     node: str
     saves: dict[str, list[str]]
-    """Each saved tensor, with the inputs of which one must require grad for it to be saved; none for always."""
+    """Each save, with the inputs of which one must require grad. With none, it is always saved."""
 
 
 def primitives() -> Iterator[Primitive]:
-    spec = importlib.util.find_spec("torchgen")
-    path = (
-        Path(spec.origin).parent / "packaged/autograd/derivatives.yaml"
-        if spec and spec.origin
-        else None
-    )
-    text = path.read_text("utf-8") if path and path.exists() else ""
-    numbers: Counter[str] = Counter()
-    for entry in re.split(
-        r"^- name: ", re.sub(r"^\s*#.*\n", "", text, flags=re.MULTILINE), flags=re.MULTILINE
-    )[1:]:
-        name, _, overload = entry.partition("(")[0].strip("\"'").partition(".")
-        lines = re.findall(
-            r'^ +"?([\w, ]+)"?: *(.*(?:\n {6,}(?![\w, ]+:).*)*)',
-            entry.partition("\n")[2],
-            re.MULTILINE,
-        )
-        inputs = re.findall(r"\w+", entry.partition("\n")[0].partition("(")[2].partition("->")[0])
-        formulas = {
-            k: f
-            for k, f in lines
-            if k.partition(",")[0] in inputs and f.strip() != "non_differentiable"
-        }
+    overloads: Counter[str] = Counter()
+    for entry in _entries():
+        signature, _, body = entry.partition("\n")
+        formulas = _formulas(signature, body)
         if not formulas:
             continue
-        stem = "".join(part.title() for part in name.split("_"))
-        stem = (stem + "Backward").replace("ForwardBackward", "Backward")
-        node = f"{stem}{numbers[stem]}"
-        numbers[stem] += 1
-        if (node_class := getattr(torch._C._functions, node, None)) is not None:
-            yield Primitive(
-                name,
-                overload,
-                node,
-                {slot: _needed_by(slot, formulas) for slot in saves.slots(node_class)},
-            )
+        name, _, overload = signature.partition("(")[0].strip("\"'").partition(".")
+        stem = _stem_of_node(name)
+        node = f"{stem}{overloads[stem]}"
+        overloads[stem] += 1
+        node_class = getattr(torch._C._functions, node, None)
+        if node_class is not None:
+            needs = {slot: _needed_by(slot, formulas) for slot in saves.slots(node_class)}
+            yield Primitive(name, overload, node, needs)
+
+
+def _entries() -> list[str]:
+    spec = importlib.util.find_spec("torchgen")
+    if spec is None or spec.origin is None:
+        return []
+    path = Path(spec.origin).parent / "packaged/autograd/derivatives.yaml"
+    if not path.exists():
+        return []
+    text = _COMMENT.sub("", path.read_text("utf-8"))
+    return _START_OF_ENTRY.split(text)[1:]
+
+
+def _formulas(signature: str, body: str) -> dict[str, str]:
+    parameters = signature.partition("(")[2].partition("->")[0]
+    words = re.findall(r"\w+", parameters)
+    formulas = {}
+    for inputs, formula in _FORMULA.findall(body):
+        if inputs.partition(",")[0] in words and formula.strip() != "non_differentiable":
+            formulas[inputs] = formula
+    return formulas
+
+
+def _stem_of_node(op: str) -> str:
+    """As PyTorch names them: `log_softmax` has the node LogSoftmaxBackward0."""
+    stem = "".join(part.title() for part in op.split("_")) + "Backward"
+    return stem.replace("ForwardBackward", "Backward")
 
 
 def _needed_by(slot: str, formulas: dict[str, str]) -> list[str]:
     """PyTorch skips a save only if a single input's formula uses its values."""
-    values = rf"\b{slot}\b(?!\.(sym_|size|scalar_type|options|dim|layout|is_|device|numel|strides))"
-    users = [inputs for inputs, formula in formulas.items() if re.search(values, formula)]
-    conditional = (
-        len(users) == 1 < len(formulas) and "," not in users[0] and not slot.startswith("result")
-    )
-    return users if conditional else []
+    if len(formulas) == 1 or slot.startswith("result"):
+        return []
+    use_of_values = rf"\b{slot}\b(?!{_FORM_ONLY})"
+    users = [inputs for inputs, formula in formulas.items() if re.search(use_of_values, formula)]
+    return users if len(users) == 1 and "," not in users[0] else []
 
 
 def composites() -> set[str]:

@@ -1,7 +1,7 @@
-"""Being told of each call of a torch function, without the program or PyTorch behaving differently for it.
+"""Being told of each call of a torch function, with no change in how the program behaves.
 
-A TorchFunctionMode alone would switch off attention's fast path, move warnings to its own line, add frames to
-tracebacks and make torch.compile compile again. Each part below undoes one of those.
+A TorchFunctionMode alone would switch off attention's fast path, move warnings to its own line, add
+frames to tracebacks and make torch.compile compile again. Each part below undoes one of those.
 """
 
 import functools
@@ -27,10 +27,10 @@ from torch._C import _push_on_torch_function_stack as _push
 from torch.overrides import TorchFunctionMode
 
 from gradsan._torch import compiler
-from gradsan._torch.patches import replace
+from gradsan._torch.patches import drop_own_frame, replace
 
 RELAY = "<gradsan>"
-"""The name of frames that stand at the caller's file and line, so that PyTorch's warnings are placed there."""
+"""A frame of this name has the caller's file and line, so that warnings are placed there."""
 TEST_CASE_MODULE = "torch.testing._internal.common_utils"
 _RELAY_CODE = (lambda function, arguments, options: function(*arguments, **options)).__code__
 _QUESTIONS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -44,6 +44,7 @@ _ASKERS = (
 _ONLY_READS = frozenset(
     {"size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous"}
 )
+_ATTRIBUTES_THAT_ARE_TENSORS = ("data", "grad", "T", "mT")
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType)
 _DEVICE_HANDLER = torch.utils._device.DeviceContext.__torch_function__.__code__
 """Under `with torch.device(...)`, it gets each call first and passes it on."""
@@ -61,6 +62,8 @@ class Observer(Protocol):
 
 
 def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
+    """PyTorch takes slow paths if has_torch_function() says that any mode is on."""
+
     def ask(*values: Any) -> bool:
         if not question(*values):
             return False
@@ -73,16 +76,16 @@ def _blind_to_us(question: Callable[..., bool]) -> Callable[..., bool]:
             _push(mode)
 
     compiler.hide(ask)
-    torch.jit._builtins._register_builtin(
-        ask, "aten::has_torch_function"
-    )  # TorchScript knows it by identity
+    # TorchScript knows the original by its identity.
+    torch.jit._builtins._register_builtin(ask, "aten::has_torch_function")
     return ask
 
 
 def _drop_own_frames(error: BaseException) -> None:
-    """A traceback in a variable of the handler's own frame would be a cycle, which keeps the operands alive."""
-    rest = error.__traceback__ and error.__traceback__.tb_next
-    error.__traceback__ = rest.tb_next if rest and rest.tb_frame.f_code.co_name == RELAY else rest
+    """A traceback in a variable of the handler would be a cycle, and keep the operands alive."""
+    drop_own_frame(error)
+    if error.__traceback__ and error.__traceback__.tb_frame.f_code.co_name == RELAY:
+        drop_own_frame(error)
 
 
 _stand_ins: dict[str, Callable[..., bool]] = {}
@@ -92,12 +95,10 @@ class FunctionWatch(TorchFunctionMode):
     """Watches the thread that made it, from `start` to `stop`."""
 
     def __init__(self, observer: Observer, *, skips_before: bool = False) -> None:
-        """With `skips_before`, a call that writes nothing goes only to `after`, with its arguments as the token."""
-        self.observer, self.skips_before, self.thread = (
-            observer,
-            skips_before,
-            threading.get_ident(),
-        )
+        """With `skips_before`, a call that cannot write goes only to `after`."""
+        self.observer = observer
+        self.skips_before = skips_before
+        self.thread = threading.get_ident()
         self.is_on = False
         self.op_hook: OpHook | None = None
         """It is also told of each call, beforehand. It may not raise."""
@@ -110,12 +111,16 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        options, name = options or _NO_OPTIONS, getattr(function, "__name__", "")
+        options = options or _NO_OPTIONS
+        name = getattr(function, "__name__", "")
         try:
             if name == "__get__" or name == "__set__":
                 attribute = getattr(function.__self__, "__name__", "")
-                name = attribute if name == "__get__" else f"{attribute}="
-                if name[-1:] != "=" and name not in ("data", "grad", "T", "mT"):
+                if name == "__set__":
+                    name = f"{attribute}="
+                elif attribute in _ATTRIBUTES_THAT_ARE_TENSORS:
+                    name = attribute
+                else:
                     return function(*arguments)
             elif name in _ONLY_READS:
                 return function(*arguments, **options)
@@ -123,14 +128,11 @@ class FunctionWatch(TorchFunctionMode):
             caller: Any = frame.f_back if frame.f_code is _DEVICE_HANDLER else frame
             if self.op_hook:
                 self.op_hook(name, arguments, options, caller)
+            # A built-in op writes only if its name ends in an underscore, or it is given out=.
+            cannot_write = type(function) in _BUILT_IN and not options and name[-1:] != "_"
             if not self.is_on or self.is_for_hook_only:
                 token = None
-            elif (
-                self.skips_before
-                and type(function) in _BUILT_IN
-                and not options
-                and name[-1:] != "_"
-            ):
+            elif cannot_write and self.skips_before:
                 token = arguments
             else:
                 token = self.observer.before(name, arguments, options)
@@ -147,7 +149,9 @@ class FunctionWatch(TorchFunctionMode):
 
     def _relay(self, frame: FrameType) -> Callable[..., Any]:
         code = frame.f_code
-        if (known := self._relays.get(place := (id(code) << 16) + frame.f_lasti)) is None:
+        place = (id(code) << 16) + frame.f_lasti
+        known = self._relays.get(place)
+        if known is None:
             relay = _RELAY_CODE.replace(
                 co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=RELAY
             )
@@ -161,10 +165,11 @@ class FunctionWatch(TorchFunctionMode):
         self.is_on = True
         for name in _QUESTIONS:
             original = getattr(torch._C, f"_{name}")
-            stand_in = _stand_ins.get(name) or _stand_ins.setdefault(name, _blind_to_us(original))
+            if name not in _stand_ins:
+                _stand_ins[name] = _blind_to_us(original)
             for module in map(sys.modules.__getitem__, _ASKERS):
                 if vars(module).get(name) is original:
-                    replace(self.undo, module, name, stand_in)
+                    replace(self.undo, module, name, _stand_ins[name])
         compiler.before_compiled_calls(self._compiled_call_begins, self.undo)
         self.resume()
         return True
@@ -175,31 +180,30 @@ class FunctionWatch(TorchFunctionMode):
 
     def stop(self) -> None:
         self.is_on = False
-        caller = (
-            None
-            if self.suspend() or threading.get_ident() != self.thread
-            else self._handled_frame()
-        )
+        caller = None
+        if not self.suspend() and threading.get_ident() == self.thread:
+            caller = self._handled_frame()
         if caller is None or sys.gettrace():
             self.undo.close()
             return
 
-        # PyTorch puts a mode back after its handler, so it can only be taken off at the caller's next line.
+        # PyTorch puts a mode back after its handler, so it can go only at the caller's next line.
         def stop_later(frame: FrameType, event: str, argument: object) -> None:
             sys.settrace(None)
             frame.f_trace = carried
             self.suspend()
             self.undo.close()
 
-        carried, caller.f_trace = caller.f_trace, stop_later
+        carried = caller.f_trace
+        caller.f_trace = stop_later
         sys.settrace(lambda *event: None)
 
     def _handled_frame(self) -> FrameType | None:
-        """The one whose call of a torch function is being handled now."""
+        """The frame whose call of a torch function is being handled now."""
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not FunctionWatch.__torch_function__.__code__:
             frame = frame.f_back
-        return frame and frame.f_back
+        return frame.f_back if frame else None
 
     def suspend(self) -> bool:
         """Takes the mode off PyTorch's stack. False if it was not there."""
@@ -212,24 +216,22 @@ class FunctionWatch(TorchFunctionMode):
     def resume(self) -> None:
         if self.is_on and self._may_push():
             self.suspend()
-            # Other modes leave by popping the top. That of the default device expects to be at the bottom.
+            # Other modes leave by popping the top, and the default device's must be at the bottom.
             above = [_pop() for _ in range(_len_torch_function_stack() - _has_default_device())]
             for mode in (self, *reversed(above)):
                 _push(mode)
 
     def _may_push(self) -> bool:
         """Not from inside the default device's handler, during which that mode is off the stack."""
-        bottom = _get_function_stack_at(0) if _len_torch_function_stack() else None
-        in_order = not _has_default_device() or isinstance(
-            bottom, torch.utils._device.DeviceContext
-        )
-        return (
-            in_order and threading.get_ident() == self.thread and not compiler.is_in_compiled_call()
-        )
+        if _has_default_device():
+            bottom = _get_function_stack_at(0) if _len_torch_function_stack() else None
+            if not isinstance(bottom, torch.utils._device.DeviceContext):
+                return False
+        return threading.get_ident() == self.thread and not compiler.is_in_compiled_call()
 
 
 def hide_from_test_case(module: ModuleType) -> None:
-    """PyTorch's own TestCase fails a test after which the count of modes is not what it was before."""
+    """PyTorch's own TestCase fails a test if the number of modes has changed during it."""
 
     def without_watch(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -245,7 +247,8 @@ def hide_from_test_case(module: ModuleType) -> None:
         return counted
 
     for name in ("setUp", "tearDown"):
-        if not hasattr(method := getattr(module.TestCase, name), "__wrapped__"):
+        method = getattr(module.TestCase, name)
+        if not hasattr(method, "__wrapped__"):
             setattr(module.TestCase, name, without_watch(method))
 
 
@@ -254,5 +257,5 @@ def _has_default_device() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or torch.jit.trace is at work, under which tensors must not be looked at."""
+    """Whether torch.func or torch.jit.trace is at work. Tensors must then not be looked at."""
     return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()

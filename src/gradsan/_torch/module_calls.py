@@ -13,37 +13,46 @@ _CALL = Module._call_impl.__code__
 
 def methods_of(module: Module) -> frozenset[int]:
     """The ids of the code that runs when it, or one of its own methods, is called."""
-    own = [kind for kind in type(module).__mro__ if kind is not Module]
-    functions = [
-        value for kind in own for value in vars(kind).values() if isinstance(value, FunctionType)
-    ]
-    return frozenset([id(_CALL), *(id(function.__code__) for function in functions)])
+    codes = {id(_CALL)}
+    for kind in type(module).__mro__:
+        if kind is Module:
+            continue
+        for value in vars(kind).values():
+            if isinstance(value, FunctionType):
+                codes.add(id(value.__code__))
+    return frozenset(codes)
 
 
 def outside(frame: FrameType, methods: frozenset[int]) -> FrameType:
     """The frame that called the outermost of these methods."""
-    found = frame
+    caller = frame
     for above, _ in traceback.walk_stack(frame):
         if id(above.f_code) in methods and above.f_back:
-            found = above.f_back
-    return found
+            caller = above.f_back
+    return caller
 
 
 def innermost(frame: FrameType, before: FrameType) -> tuple[int | None, bool]:
-    """The id of the module that is being called, and whether its call lies between the two frames.
+    """The id of the module that is being called, and whether its call is between the two frames.
 
-    One that holds nothing counts as a function if `before` calls it, since a loss is often built anew for each call.
+    A module that holds nothing counts as a function if `before` calls it, since a loss is often
+    built anew for each call.
     """
     is_between = True
     stateless: Module | None = None
     for above, _ in traceback.walk_stack(frame):
-        is_between &= above is not before
-        if above.f_code is _CALL:
-            module: Module = above.f_locals["self"]
-            if is_between and stateless is None and not (module._parameters or module._modules):
-                stateless = module
-            else:
-                return id(stateless if is_between and stateless is not None else module), is_between
+        if above is before:
+            is_between = False
+        if above.f_code is not _CALL:
+            continue
+        module: Module = above.f_locals["self"]
+        if not is_between:
+            return id(module), False
+        if stateless is not None:  # it is a layer of this module
+            return id(stateless), True
+        if module._parameters or module._modules:
+            return id(module), True
+        stateless = module
     return None, False
 
 

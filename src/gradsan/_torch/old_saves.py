@@ -1,4 +1,8 @@
-"""Before torch 2.10, a save can be looked at only by unpacking it. This does so without running its hooks."""
+"""Before torch 2.10, a save can be looked at only by unpacking it.
+
+That would run its hook, which may recompute a whole region. So a trace function stops the hook at
+its first line, and takes a look at its arguments.
+"""
 
 import inspect
 import sys
@@ -28,14 +32,14 @@ class Handle:
 
 @dataclass
 class Hook:
-    """One that was about to run."""
+    """An unpack hook that was about to run."""
 
     module: str
     variables: dict[str, Any]
 
 
 class _Overwritten:
-    """A pack hook is the only way to a save that was written to. This then raises as PyTorch would have."""
+    """Only a pack hook can reach a save that was written to. This raises in PyTorch's place."""
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
@@ -50,10 +54,9 @@ class _Stopped(BaseException):
 
 def _stop(frame: FrameType, event: str, argument: object) -> NoReturn:
     given = inspect.getargvalues(frame)
-    packed = [given.locals[name] for name in given.args[-1:]]
-    raise _Stopped(
-        Hook(frame.f_globals.get("__name__", ""), dict(given.locals)), next(iter(packed), None)
-    )
+    packed = given.locals[given.args[-1]] if given.args else None
+    hook = Hook(frame.f_globals.get("__name__", ""), dict(given.locals))
+    raise _Stopped(hook, packed)
 
 
 def _unpack(node: LiveNode, attribute: str) -> Any:

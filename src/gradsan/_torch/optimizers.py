@@ -32,7 +32,10 @@ class Observer(Protocol):
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def has_zero_rate(optimizer: Optimizer) -> bool:
@@ -42,7 +45,7 @@ def has_zero_rate(optimizer: Optimizer) -> bool:
 
 
 def observe(observer: Observer, undo: ExitStack) -> None:
-    """The hooks stay until `undo` is closed: adding or removing one would make another thread's step raise."""
+    """The hooks stay until `undo` is closed. Changing them makes another thread's step raise."""
     original = Optimizer.add_param_group
 
     @functools.wraps(original)
@@ -53,12 +56,10 @@ def observe(observer: Observer, undo: ExitStack) -> None:
     def before_step(
         optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
-        if (
-            not is_dynamo_compiling() and observer.wants_step_begins
-        ):  # a compiled step inlines its hooks
-            observer.step_begins(
-                optimizer, has_closure=any(map(callable, (*arguments[1:], *options.values())))
-            )
+        # A compiled step inlines its hooks.
+        if not is_dynamo_compiling() and observer.wants_step_begins:
+            has_closure = any(map(callable, (*arguments[1:], *options.values())))
+            observer.step_begins(optimizer, has_closure=has_closure)
 
     def after_step(optimizer: Optimizer, arguments: Any, options: Any) -> None:
         if not is_dynamo_compiling():
@@ -71,7 +72,7 @@ def observe(observer: Observer, undo: ExitStack) -> None:
 
 
 def observe_closures(evaluated: Callable[[Optimizer], None], undo: ExitStack) -> None:
-    """`evaluated` is called each time that the closure of a step has run, before the step uses the gradients."""
+    """Calls `evaluated` after each run of a step's closure, before the step uses the gradients."""
 
     def before_step(
         optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]
@@ -103,13 +104,17 @@ def _idle(*given: object) -> None:
 
 
 def _remove(hook: RemovableHandle) -> None:
-    """Inside a step PyTorch may be going through its hooks, and raises if one goes. It is then only made idle."""
-    frames = (
-        frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
-    )
-    is_in_step = any(frame.f_globals.get("__name__") == Optimizer.__module__ for frame in frames)
+    """Inside a step PyTorch raises if a hook goes away, so there it is only made idle."""
     hooks = hook.hooks_dict_ref()
-    if is_in_step and hooks:
+    if hooks and _is_any_thread_in_step():
         hooks[hook.id] = _idle
     else:
         hook.remove()
+
+
+def _is_any_thread_in_step() -> bool:
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_globals.get("__name__") == Optimizer.__module__:
+                return True
+    return False

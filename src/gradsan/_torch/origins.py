@@ -1,4 +1,9 @@
-"""The two ways of being told that a node was made. Each stores what `note` returns in the node's metadata."""
+"""The two ways of being told that a node was made.
+
+Anomaly mode asks Python for a traceback at each new node, so gradsan replaces the function that it
+asks. From torch 2.14 on there is also a hook for it. Both store what `note` returns in the node's
+metadata.
+"""
 
 import functools
 import itertools
@@ -14,13 +19,15 @@ import torch
 import torch.fx.traceback as fx_traceback
 
 from gradsan._torch import compiler, functions
-from gradsan._torch.nodes import LiveNode, edges, unobserved
+from gradsan._torch.hiding import unobserved
+from gradsan._torch.nodes import LiveNode, edges
 from gradsan._torch.patches import replace
 
 Note = Callable[..., list[str]]
-_HOOK_KEY, _ANOMALY_KEY = "gradsan", "traceback_"
+_HOOK_KEY = "gradsan"
+_ANOMALY_KEY = "traceback_"
 _MOST_UNSEEN = 3000
-"""A node that the hook has seen must be counted before its graph is deep enough to overflow the stack."""
+"""A pause ends after so many nodes, so that they are counted before their graph is too deep."""
 
 
 def record_of(metadata: dict[str, Any]) -> object:
@@ -36,7 +43,7 @@ class Origins:
 
     def __init__(self) -> None:
         self.leave = ExitStack()
-        """What does nothing once undone, but can be taken away only on its own thread and outside any op."""
+        """For what is idle once undone, but can go only on its own thread and outside any op."""
 
     def install(self, note: Note, may_be_deep: list[bool], undo: ExitStack) -> None:
         pass
@@ -94,7 +101,7 @@ class CreationHook(Origins):
 
 
 class AnomalyMode(Origins):
-    """Anomaly mode with a cheap stack formatter. The user sees and sets a mode of their own, kept here."""
+    """Anomaly mode with a cheap stack formatter. The user sees and sets a mode of their own."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -157,8 +164,8 @@ class AnomalyMode(Origins):
         set_users_mode(*self.users_mode)
 
     def backward_begins(self, *, threaded: bool) -> None:
-        # Left on, the mode adds a warning to errors and ties new nodes to their parents. But it is one
-        # switch for all threads, so it stays on where another thread may be in its forward pass.
+        # Left on, the mode adds a warning to errors and ties new nodes to their parents. But it is
+        # one switch for all threads, so it stays on if another thread may be in its forward pass.
         if (
             threaded
             and not self.users_mode[0]
@@ -188,7 +195,10 @@ class AnomalyMode(Origins):
             torch._C.set_anomaly_enabled(not any(self.passes), False)
 
 
-_EMPTY_TRACEBACK = r"Error detected in \S+ (No forward pass|Traceback of forward call that caused the error:\s*(\(|$))"
+_EMPTY_TRACEBACK = (
+    r"Error detected in \S+ "
+    r"(No forward pass|Traceback of forward call that caused the error:\s*(\(|$))"
+)
 
 
 def _is_our_filter(entry: tuple[Any, ...]) -> bool:
@@ -196,7 +206,7 @@ def _is_our_filter(entry: tuple[Any, ...]) -> bool:
 
 
 def choose() -> Origins:
-    """Anomaly mode is the cheaper way, since it can be paused. The hook stands in where that stops working.
+    """Anomaly mode is cheaper, since it can be paused. The hook stands in if that stops working.
 
     GRADSAN_ORIGINS=hook lets the tests reach it on a torch that has both.
     """

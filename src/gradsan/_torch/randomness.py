@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan._torch.patches import replace
 
 _DROPOUTS = (
@@ -26,7 +26,7 @@ _RATE_OF_ATTENTION = 4
 
 def generator_checksum(device: torch.device, so_far: int = 0) -> int:
     """It changes whenever random numbers are drawn on the device."""
-    return zlib.crc32(nodes.bytes_of(_state_of(device)), so_far)
+    return zlib.crc32(tensor_info.bytes_of(_state_of(device)), so_far)
 
 
 def generator_states(values: Iterable[object] = ()) -> dict[torch.device, torch.Tensor]:
@@ -34,10 +34,8 @@ def generator_states(values: Iterable[object] = ()) -> dict[torch.device, torch.
 
     A GPU's state is kept on the host, so reading it waits for nothing.
     """
-    devices = {
-        torch.device("cpu"),
-        *(value.device for value in values if isinstance(value, torch.Tensor)),
-    }
+    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+    devices.add(torch.device("cpu"))
     if torch.cuda.is_initialized():
         devices.update(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     return {device: _state_of(device) for device in devices if _has_generator(device)}
@@ -62,11 +60,10 @@ def _has_generator(device: torch.device) -> bool:
 
 
 def _state_of(device: torch.device) -> torch.Tensor:
-    return (
-        torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def switch_dropout_off(undo: ExitStack) -> None:
@@ -79,13 +76,11 @@ def switch_dropout_off(undo: ExitStack) -> None:
     @functools.wraps(attend)
     def attend_to_all(*arguments: Any, **options: Any) -> torch.Tensor:
         if len(arguments) > _RATE_OF_ATTENTION:
-            return attend(
-                *arguments[:_RATE_OF_ATTENTION],
-                0.0,
-                *arguments[_RATE_OF_ATTENTION + 1 :],
-                **options,
-            )
-        return attend(*arguments, **{**options, "dropout_p": 0.0})
+            changed = list(arguments)
+            changed[_RATE_OF_ATTENTION] = 0.0
+            return attend(*changed, **options)
+        options["dropout_p"] = 0.0
+        return attend(*arguments, **options)
 
     @functools.wraps(initialise)
     def initialise_without_dropout(self: torch.nn.RNNBase, *arguments: Any, **options: Any) -> None:

@@ -10,15 +10,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradsan._torch import checkpoints, nodes, old_saves
+from gradsan._torch import checkpoints, nodes, old_saves, tensor_info
 from gradsan._torch.nodes import CustomNode, LiveNode
 from gradsan.model.graph import Save, State
 
 FREED_MESSAGE = "backward through the graph a second time"
 MODIFIED_MESSAGE = old_saves.MODIFIED_MESSAGE
-CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data") and hasattr(
-    torch._C._autograd.SavedTensor, "unpack_hook"
-)
+_SAVED_TENSOR = torch._C._autograd.SavedTensor
+CAN_PEEK = hasattr(_SAVED_TENSOR, "data") and hasattr(_SAVED_TENSOR, "unpack_hook")
 """Whether a save can be looked at without unpacking it."""
 _RAW = "_raw_saved_"
 _OPAQUE = ("CopySlices", "CppFunction")
@@ -60,22 +59,28 @@ def _complaint(node: LiveNode, slot: str, handle: Any) -> str:
     if not CAN_PEEK:
         return str(handle.complaint)
     try:
-        if hasattr(handle, "unpack") and not (isinstance(node, CustomNode) or _is_output(handle)):
+        if isinstance(node, CustomNode):
+            node.saved_tensors  # noqa: B018
+        elif hasattr(handle, "unpack") and not _is_output(handle):
             handle.unpack()
         else:
-            getattr(node, "saved_tensors" if isinstance(node, CustomNode) else "_saved_" + slot)
+            getattr(node, "_saved_" + slot)
     except RuntimeError as error:
         return str(error)
     return ""
 
 
 def _is_output(handle: Any) -> bool:
-    """An op's own output is saved without its grad_fn, and can be unpacked through the node only."""
+    """An op's own output is saved without its grad_fn, and only the node can unpack it."""
     return handle.data is None or not handle.data.requires_grad
 
 
 def read(node: LiveNode, *, probe: bool = True) -> Iterator[tuple[Save, torch.Tensor | None]]:
-    """Without `probe` nothing is unpacked, which is safe inside an op but does not tell freed or modified saves."""
+    """Each save, with its tensor if that is at hand. No hook is run, so nothing is recomputed.
+
+    Only unpacking tells whether a save was freed or modified, and `probe` does that. It is not safe
+    inside an op.
+    """
     if probe and type(node).__name__ == "CopySlices" and _copy_slices_freed(node):
         yield Save("slice", State.FREED), None
     for slot in slots(node.__class__):
@@ -84,66 +89,81 @@ def read(node: LiveNode, *, probe: bool = True) -> Iterator[tuple[Save, torch.Te
         except RuntimeError:
             yield Save(slot, State.FREED), None
             continue
-        hooked = any(handle.unpack_hook is not None for handle in handles)
+        # A list is unpacked as a whole, which would run the hook of any tensor in it.
+        may_unpack = probe and all(handle.unpack_hook is None for handle in handles)
         for handle in handles:
-            if handle.unpack_hook is not None:
-                yield (
-                    Save(
-                        slot,
-                        State.FREED if isinstance(handle.unpack_hook, Released) else State.PACKED,
-                    ),
-                    None,
-                )
-                continue
-            complaint = "" if hooked or not probe else _complaint(node, slot, handle)
-            tensor = handle.data
-            if tensor is not None:
-                changed = (
-                    MODIFIED_MESSAGE in complaint
-                    and f"is at version {nodes.version(tensor)};" in complaint
-                )
-                yield _describe(slot, tensor, State.MODIFIED if changed else State.LIVE), tensor
-            elif FREED_MESSAGE in complaint:
+            if isinstance(handle.unpack_hook, Released):
                 yield Save(slot, State.FREED), None
-            elif MODIFIED_MESSAGE in complaint and not CAN_PEEK:
-                yield Save(slot, State.MODIFIED), None
+            elif handle.unpack_hook is not None:
+                yield Save(slot, State.PACKED), None
+            else:
+                complaint = _complaint(node, slot, handle) if may_unpack else ""
+                save = _save_without_hook(slot, handle.data, complaint)
+                if save:
+                    yield save, handle.data
+
+
+def _save_without_hook(slot: str, tensor: torch.Tensor | None, complaint: str) -> Save | None:
+    """None if the op had no need to fill the slot."""
+    is_modified = MODIFIED_MESSAGE in complaint
+    if tensor is not None:
+        # The complaint may be about another tensor of the same list.
+        if is_modified and f"is at version {tensor_info.version(tensor)};" in complaint:
+            return _describe(slot, tensor, State.MODIFIED)
+        return _describe(slot, tensor, State.LIVE)
+    if FREED_MESSAGE in complaint:
+        return Save(slot, State.FREED)
+    if is_modified and not CAN_PEEK:
+        return Save(slot, State.MODIFIED)
+    return None
 
 
 def _describe(slot: str, tensor: torch.Tensor, state: State) -> Save:
-    base = nodes.base_of(tensor)
-    storage, size = nodes.storage_of(tensor)
+    base = tensor_info.base_of(tensor)
+    storage, size = tensor_info.storage_of(tensor)
     shape = None if tensor.is_nested else tuple(tensor.shape)
     dtype = str(tensor.dtype).removeprefix("torch.")
     is_parameter = isinstance(base, torch.nn.Parameter) or (base.requires_grad and base.is_leaf)
     return Save(slot, state, shape, storage, size, is_parameter, tensor.requires_grad, dtype)
 
 
+def _living_handles(node: LiveNode) -> Iterator[tuple[str, Any]]:
+    """Each handle with its slot, other than those of lists that were freed."""
+    for slot in slots(node.__class__):
+        try:
+            handles = _handles(node, slot)
+        except RuntimeError:
+            continue
+        for handle in handles:
+            yield slot, handle
+
+
 def behind_hooks(node: LiveNode) -> tuple[list[Save], list[Save]]:
-    """The tensors that pack hooks gave for the node, and the inputs of the checkpointed region that it is in."""
+    """What pack hooks gave for the node, and the inputs of the checkpointed region it is in."""
     packed: list[Save] = []
     inputs: list[Save] = []
-    for slot in slots(node.__class__):
-        with suppress(RuntimeError):  # freed
-            for handle in _handles(node, slot):
-                if handle.unpack_hook is not None and handle.data is not None:
-                    packed += [
-                        _describe(slot, tensor, State.PACKED) for tensor in _tensors_in(handle.data)
-                    ]
-                    kept = (
-                        [] if inputs else _tensors_in(checkpoints.inputs_behind(handle.unpack_hook))
-                    )
-                    inputs += [_describe("input", tensor, State.PACKED) for tensor in kept]
+    for slot, handle in _living_handles(node):
+        if handle.unpack_hook is None or handle.data is None:
+            continue
+        for tensor in _tensors_in(handle.data):
+            packed.append(_describe(slot, tensor, State.PACKED))
+        if not inputs:
+            with suppress(RuntimeError):  # they were freed
+                for tensor in _tensors_in(checkpoints.inputs_behind(handle.unpack_hook)):
+                    inputs.append(_describe("input", tensor, State.PACKED))
     return packed, inputs
 
 
-def _tensors_in(value: object) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)
 
 
 def _copy_slices_freed(node: LiveNode) -> bool:
-    """The node checks that it is whole before it looks at its gradient, so an impossible one stops it harmlessly."""
+    """It is run on an impossible gradient, which stops it just after it has checked its saves."""
     rank = len(nodes.output_shape(node) or ())
     try:
         node(torch.empty((2,) * (rank + 1), dtype=torch.uint8, device="cpu"))
@@ -171,36 +191,35 @@ def reads_saves(node: LiveNode) -> bool | None:
     """Built-in nodes always do; a custom Function only if its backward asks for them."""
     if not isinstance(node, CustomNode) or is_compiled(node):
         return True
-    function = node._forward_cls  # type: ignore[attr-defined]
-    return _asks_for_saves(
-        function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-    )
+    return _asks_for_saves(nodes.backward_of(nodes.function_of(node)))
 
 
 @lru_cache(maxsize=256)
 def _asks_for_saves(backward: Any) -> bool | None:
-    code = getattr(inspect.unwrap(backward), "__code__", None)
+    """Judged by the bytecode. None if it may ask on some branch, or hands its ctx to other code."""
+    code = getattr(backward, "__code__", None)
     if code is None or not code.co_argcount:
         return None
-    context, branched, handed_on = (
-        code.co_varnames[0],
-        False,
-        code.co_varnames[0] in code.co_cellvars,
-    )
-    instructions = list(dis.get_instructions(code))
-    for instruction, following in pairwise(instructions):
+    context = code.co_varnames[0]
+    has_branched = False
+    is_handed_on = context in code.co_cellvars
+    for instruction, following in pairwise(dis.get_instructions(code)):
         if instruction.argval in ("saved_tensors", "saved_variables"):
-            return None if branched else True
-        branched |= "JUMP" in instruction.opname or instruction.opname == "FOR_ITER"
-        loaded = (
-            instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        )
-        if "LOAD_FAST" in instruction.opname and context in loaded:
-            handed_on |= loaded[-1] != context or following.opname not in (
-                "LOAD_ATTR",
-                "LOAD_METHOD",
-            )
-    return None if handed_on else False
+            return None if has_branched else True
+        if "JUMP" in instruction.opname or instruction.opname == "FOR_ITER":
+            has_branched = True
+        if _hands_on(context, instruction, following):
+            is_handed_on = True
+    return None if is_handed_on else False
+
+
+def _hands_on(variable: str, instruction: dis.Instruction, following: dis.Instruction) -> bool:
+    """Whether it loads the variable for anything but reading an attribute."""
+    argument = instruction.argval
+    loaded = argument if isinstance(argument, tuple) else (argument,)  # 3.13 may load two at once
+    if "LOAD_FAST" not in instruction.opname or variable not in loaded:
+        return False
+    return loaded[-1] != variable or following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def is_compiled(node: LiveNode) -> bool:
@@ -208,39 +227,34 @@ def is_compiled(node: LiveNode) -> bool:
 
 
 def donates_buffers(node: LiveNode) -> bool:
-    """Whether a compiled backward overwrites its saves, and so refuses to run in a retained graph."""
-    function = node._forward_cls if is_compiled(node) else None
+    """Whether a compiled backward overwrites its saves, and so refuses a retained graph."""
+    if not is_compiled(node):
+        return False
+    function = node._forward_cls
     donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
     return bool(donated) and getattr(function, "compiled_bw", None) is not None
 
 
 def forward_mentions(node: LiveNode, name: str) -> bool:
-    methods = (node._forward_cls.forward, node._forward_cls.setup_context)
-    return any(
-        name in getattr(getattr(inspect.unwrap(m), "__code__", None), "co_names", ())
-        for m in methods
-    )
+    for method in (node._forward_cls.forward, node._forward_cls.setup_context):
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        if code is not None and name in code.co_names:
+            return True
+    return False
 
 
 def release(node: LiveNode, marker: Released) -> None:
     """Drops the saves that have no hooks of their own yet."""
-    for slot in slots(node.__class__):
-        try:
-            handles = _handles(node, slot)
-        except RuntimeError:
-            continue
-        for handle in handles:
-            if handle.unpack_hook is None and handle.data is not None:
-                handle.register_hooks(_drop, marker)
+    for _, handle in _living_handles(node):
+        if handle.unpack_hook is None and handle.data is not None:
+            handle.register_hooks(_drop, marker)
 
 
 def release_note(node: LiveNode) -> str | None:
     """Who released the node's saves, if gradsan did."""
-    for slot in slots(node.__class__):
-        with suppress(RuntimeError):
-            for handle in _handles(node, slot):
-                if isinstance(handle.unpack_hook, Released):
-                    return handle.unpack_hook.explanation
+    for _, handle in _living_handles(node):
+        if isinstance(handle.unpack_hook, Released):
+            return handle.unpack_hook.explanation
     return None
 
 

@@ -14,23 +14,16 @@ WRAPPER_ATTRIBUTES = (
     "_checkpoint_wrapped_module",
     "_forward_module",
 )
-"""The names under which DDP, torch.compile, FSDP, a checkpoint wrapper and Fabric keep the module that they wrap."""
+"""Where DDP, torch.compile, FSDP, a checkpoint wrapper and Fabric keep the module they wrap."""
+_UTILITIES = "torch.distributed.tensor._utils"
 _OLD_UTILITIES = "torch.distributed._tensor._utils"
 """Before torch 2.5."""
 
 
-def is_distributed(tensor: torch.Tensor) -> bool:
-    return any(
-        kind.__name__ == "DTensor" for kind in type(tensor).__mro__
-    )  # importing it takes seconds
-
-
 def own_share(tensor: Any) -> torch.Tensor:
-    """For a DTensor: a plain tensor of its whole shape. Added up over the ranks, these give its values."""
+    """A plain tensor of a DTensor's whole shape. The sum of these over the ranks is its value."""
     local: torch.Tensor = tensor._local_tensor.detach()
-    locate = sys.modules.get("torch.distributed.tensor._utils") or importlib.import_module(
-        _OLD_UTILITIES
-    )
+    locate = sys.modules.get(_UTILITIES) or importlib.import_module(_OLD_UTILITIES)
     shape, offset = locate.compute_local_shape_and_global_offset(
         tensor.shape, tensor.device_mesh, tensor.placements
     )
@@ -66,9 +59,8 @@ class FlatPart(NamedTuple):
     def own_share(self, values: torch.Tensor) -> torch.Tensor:
         """`values` is the holder or its gradient."""
         whole = values.new_zeros(self.shape)
-        whole.view(-1)[self.within_weight] = (
-            values.detach().reshape(-1)[self.within_holder] / self.copies
-        )
+        part = values.detach().reshape(-1)[self.within_holder]
+        whole.view(-1)[self.within_weight] = part / self.copies
         return whole
 
 
@@ -82,11 +74,19 @@ def flat_parts(module: torch.nn.Module) -> Iterator[FlatPart]:
     copies = torch.distributed.get_world_size() // shards
     for i, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         length = shard.numel_in_shard or 0
-        start = 0 if handle._use_orig_params else shard.offset_in_shard or 0
         first = shard.intra_param_start_idx or 0
-        holder = flat._params[i] if handle._use_orig_params else flat
-        within_holder, within_weight = slice(start, start + length), slice(first, first + length)
-        shape = tuple(flat._shapes[i])
+        if handle._use_orig_params:
+            holder = flat._params[i]
+            start = 0
+        else:
+            holder = flat
+            start = shard.offset_in_shard or 0
         yield FlatPart(
-            info.module, info.param_name, shape, holder, within_holder, within_weight, copies
+            info.module,
+            info.param_name,
+            tuple(flat._shapes[i]),
+            holder,
+            within_holder=slice(start, start + length),
+            within_weight=slice(first, first + length),
+            copies=copies,
         )

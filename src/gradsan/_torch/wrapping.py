@@ -15,7 +15,7 @@ from gradsan._torch.patches import drop_own_frame, hide_from_warnings, replace
 Afterwards = Callable[[Any], None]
 """It gets the result, if the call succeeds."""
 Before = Callable[[list[Any], dict[str, Any], FrameType], Afterwards | None]
-"""It gets the arguments, which it may replace, and the caller's frame. Neither of the two may raise."""
+"""It gets the arguments, which it may replace, and the caller's frame. Neither may raise."""
 
 
 def argument(arguments: list[Any], options: dict[str, Any], position: int, keyword: str) -> Any:

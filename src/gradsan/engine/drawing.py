@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan.engine import arguments, graph_nodes
 from gradsan.model.holder import Holder
 from gradsan.model.picture import Picture
@@ -90,7 +90,7 @@ def draw(*tensors: torch.Tensor, model: torch.nn.Module | None = None) -> Drawin
     """The graphs of these tensors, with what they share and what is freed. `model` names and folds its modules."""
     known = models.Models() if model is None else models.given(arguments.model(model))
     outputs = arguments.tensors(_flattened(tensors), "tensors")
-    with nodes.unobserved():
+    with hiding.unobserved():
         try:
             taken = snapshot.take(outputs, limit=MOST_NODES)
         except OverflowError as error:

@@ -9,7 +9,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes, randomness, scaling
+from gradsan._torch import hiding, nodes, randomness, scaling, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.engine import arguments, graph_nodes
 from gradsan.model.events import Call, Cut
@@ -43,7 +43,7 @@ def grads(model: torch.nn.Module, optimizer: Optimizer | None = None) -> Gradien
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
         )
     session = current.session()
-    if nodes.is_capturing():
+    if tensor_info.is_capturing():
         return Gradients(
             [], conclusions=["Gradients cannot be read while a CUDA graph is being captured."]
         )
@@ -51,7 +51,7 @@ def grads(model: torch.nn.Module, optimizer: Optimizer | None = None) -> Gradien
         return Gradients(
             [], conclusions=["Gradients cannot be read safely while several threads train."]
         )
-    with session.recorder.paused() if session else nullcontext(), nodes.unobserved():
+    with session.recorder.paused() if session else nullcontext(), hiding.unobserved():
         return _measure(list(model.parameters()), known, optimizer, session)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan.model.graph import Node, Save, State, describe_save, saved_bytes
 from gradsan.model.site import Site
 from gradsan.observe import stacks
@@ -23,7 +23,7 @@ def callers_heap(budget: holders.Limits = holders.QUESTION) -> holders.Heap:
 
 def look(outputs: Sequence[Any], also: Iterable[Any] = ()) -> Snapshot:
     """A snapshot with the names of the caller's variables."""
-    with nodes.unobserved():
+    with hiding.unobserved():
         taken = snapshot.take(outputs, also=also)
         taken.name_from(callers_heap())
     return taken

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes, saves
+from gradsan._torch import hiding, nodes, saves
 from gradsan._torch.calls import Request
 from gradsan.engine import arguments, graph_nodes
 from gradsan.engine.arguments import GraphError
@@ -78,7 +78,7 @@ def _keeping(
     """Checks the pass and sets up the releasing. Gives the retain_graph to run it with."""
     kept = arguments.tensors(keep, "keep", may_be_empty=True, need_graph=False)
     retains = create_graph if retain_graph is None else retain_graph
-    with nodes.unobserved():
+    with hiding.unobserved():
         taken = snapshot.take(roots, also=kept)
         targets = None if wanted is None else taken.find(wanted)
         result = plan_pass(taken.graph, targets, accumulates=accumulates, keep=taken.find(kept))

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradsan._torch import execution, nodes, saves
+from gradsan._torch import execution, nodes, saves, tensor_info
 from gradsan._torch.execution import Gradient
 from gradsan.engine import graph_nodes
 from gradsan.engine.arguments import GraphError
@@ -25,8 +25,8 @@ def refuse_if_needed(taken: Snapshot) -> None:
 def hooked_nodes(taken: Snapshot) -> set[int]:
     hooked = [
         tensor
-        for tensor in nodes.python_tensors()
-        if nodes.has_hooks(tensor) and tensor.requires_grad
+        for tensor in tensor_info.python_tensors()
+        if tensor_info.has_hooks(tensor) and tensor.requires_grad
     ]
     return {node.index for node in taken.find(hooked)} | {
         index for index, live in enumerate(taken.live) if execution.has_node_hooks(live)

@@ -5,7 +5,7 @@ import importlib
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan._torch.optimizers import parameters_of
 from gradsan.engine import arguments, graph_nodes
 from gradsan.model.memory import Memory
@@ -25,7 +25,7 @@ def memory(loss: torch.Tensor, model: torch.nn.Module | None = None) -> Memory:
         arguments.tensors(loss, "loss"),
         model is not None and models.given(arguments.model(model)),
     )
-    with nodes.unobserved():
+    with hiding.unobserved():
         heap = graph_nodes.callers_heap()
         optimizers = [link.value for link in heap.instances(Optimizer)]
         taken = counting.take(outputs, optimizers)

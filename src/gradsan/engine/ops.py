@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import formulas, nodes, saves
+from gradsan._torch import formulas, saves, tensor_info
 from gradsan.compat import ignoring_warnings
 from gradsan.model.words import listing
 from gradsan.observe.graph import snapshot
@@ -195,9 +195,9 @@ def _run(
     ]
     if not outputs:
         return None
-    roles = {nodes.storage_of(output)[0]: "the result" for output in outputs}
+    roles = {tensor_info.storage_of(output)[0]: "the result" for output in outputs}
     roles |= {
-        nodes.storage_of(t)[0]: f"the {_ORDINALS[i]} tensor" if tensors[1:] else "the input"
+        tensor_info.storage_of(t)[0]: f"the {_ORDINALS[i]} tensor" if tensors[1:] else "the input"
         for i, t in enumerate(tensors)
     }
     taken = snapshot.take(outputs)

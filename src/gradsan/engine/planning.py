@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding, tensor_info
 from gradsan.engine import arguments, graph_nodes
 from gradsan.engine.graph_nodes import GraphNode
 from gradsan.model.graph import Node, describe_save, saved_bytes
@@ -68,7 +68,7 @@ def plan(outputs: Any, inputs: Any = None, *, retain_graph: bool = False, keep: 
     roots = arguments.tensors(outputs, "outputs")
     wanted = None if inputs is None else arguments.tensors(inputs, "inputs")
     kept = arguments.tensors(keep, "keep", may_be_empty=True, need_graph=False)
-    with nodes.unobserved():
+    with hiding.unobserved():
         taken = graph_nodes.look(roots, also=kept)
         targets = None if wanted is None else taken.find(wanted)
         result = plan_pass(
@@ -131,7 +131,7 @@ def _filled(taken: Snapshot, result: Pass, captured: list[Node]) -> list[tuple[N
     leaves = [(node, taken.variable(node)) for node in result.runs if node.leaf]
     reached = {node.index for node in (*result.runs, *captured, *filter(None, [result.blocked]))}
     retaining = [
-        (taken.numbers.get(t.grad_fn), t) for t in nodes.python_tensors() if t.retains_grad
+        (taken.numbers.get(t.grad_fn), t) for t in tensor_info.python_tensors() if t.retains_grad
     ]
     inner = [
         (taken.graph.nodes[index], tensor)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding, nodes, tensor_info
 from gradsan.engine import arguments, graph_nodes
 from gradsan.engine.graph_nodes import GraphNode
 from gradsan.model import plan
@@ -27,7 +27,7 @@ class Explanation:
 def explain(tensor: torch.Tensor) -> Explanation:
     """Says whether a tensor is a leaf and why, whether its .grad gets filled, and what its graph holds or has lost."""
     arguments.tensor(tensor, "the argument of explain()")
-    with nodes.unobserved():
+    with hiding.unobserved():
         heap = graph_nodes.callers_heap()
         name = next(
             (f"`{heap.holder(link)}`" for link in heap.tensors if link.value is tensor),
@@ -60,7 +60,7 @@ def explain(tensor: torch.Tensor) -> Explanation:
 
 def _is_cut_view(tensor: torch.Tensor) -> bool:
     """A view made under no_grad says that it requires grad, and passes none on."""
-    return nodes.base_of(tensor) is not tensor and nodes.base_of(tensor).requires_grad
+    return tensor_info.base_of(tensor) is not tensor and tensor_info.base_of(tensor).requires_grad
 
 
 def _about_leaf(tensor: torch.Tensor, name: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import graphviz
 import torch
 
-from gradsan._torch import nodes, saves
+from gradsan._torch import hiding, nodes, saves, tensor_info
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.engine import arguments
 from gradsan.model.graph import State
@@ -86,11 +86,11 @@ def make_dot(
         arguments.tensor(one, "var") for one in (var if isinstance(var, tuple | list) else [var])
     ]
     builder = _Builder({id(value): str(name) for name, value in (params or {}).items()})
-    with nodes.unobserved():
+    with hiding.unobserved():
         shown = [(tensor, builder.tensor(tensor, "darkolivegreen1")) for tensor in outputs]
         drawn = {id(tensor): name for tensor, name in shown}
         for view, name in list(shown):
-            if (base := nodes.base_of(view)) is not view:
+            if (base := tensor_info.base_of(view)) is not view:
                 if id(base) not in drawn:
                     drawn[id(base)] = builder.tensor(base, "darkolivegreen3")
                     shown.append((base, drawn[id(base)]))

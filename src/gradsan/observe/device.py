@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 
 T = TypeVar("T")
 _UNANSWERED = -1
@@ -63,7 +63,7 @@ class Answer:
     def number(self) -> int | None:
         """None until it has arrived."""
         if self._slot is not None and self._process == os.getpid():
-            with nodes.unobserved():
+            with hiding.unobserved():
                 number = int(self._slot)
             if number != _UNANSWERED:
                 _free_slots.append(self._slot)

@@ -1,6 +1,6 @@
 """Notices a loss that is not finite, while its graph may still show why."""
 
-from gradsan._torch.nodes import is_finite_loss
+from gradsan._torch.tensor_info import is_finite_loss
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.schedule import WALK_EVERY, Schedule
 

@@ -14,8 +14,18 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import calls, compiler, module_calls, nodes, optimizers, origins, replicas
-from gradsan._torch.nodes import LiveNode, is_finite_loss, next_sequence
+from gradsan._torch import (
+    calls,
+    compiler,
+    hiding,
+    module_calls,
+    nodes,
+    optimizers,
+    origins,
+    replicas,
+)
+from gradsan._torch.nodes import LiveNode, next_sequence
+from gradsan._torch.tensor_info import is_finite_loss
 from gradsan.model.events import Call, LongForward, Replica
 from gradsan.model.history import History
 from gradsan.observe import stacks
@@ -252,7 +262,7 @@ class Recorder:
             is_due = schedule.walks(call)
         if not (is_due or may_be_freed or self.releasing):
             return
-        with nodes.unobserved():
+        with hiding.unobserved():
             backward.walk(history)
             schedule.budget.spend(len(backward.numbers))
             self.nodes.repeats.name_nodes(backward.numbers)
@@ -302,14 +312,14 @@ class Recorder:
         if error is not None:
             call.leaves = None  # it ran an unknown part of its graph, so it counts as not walked
         elif backward.numbers:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 backward.mark(self.history, self.releasing)
 
     def _parameter_made(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
         try:
             if not self.active or compiler.is_tracing():
                 return
-            with self.lock, nodes.hidden_from_modes():
+            with self.lock, hiding.hidden_from_modes():
                 self.listener.event(self.optimizers.note_parameter(parameter, frame))
                 self.tracer.note_parameter(parameter, data, frame)
             self.sampler.note_change(self.history.step)
@@ -335,7 +345,7 @@ class Recorder:
             if not self.active:
                 return
             self.catch_up()
-            with self.lock, nodes.unobserved():
+            with self.lock, hiding.unobserved():
                 self.optimizers.note_group(optimizer, sys._getframe(1))  # noqa: SLF001
             self.sampler.note_change(self.history.step)
             if not self.history.begun:
@@ -410,7 +420,7 @@ class Recorder:
 
 
 def _replica_of(wrapper: torch.nn.Module, frame: FrameType) -> Replica:
-    with nodes.hidden_from_modes():
+    with hiding.hidden_from_modes():
         stack, _ = stacks.caller(frame)
         replica = Replica(id(wrapper), stack, *replicas.describe(wrapper))
         replica.sizes = replicas.sizes_of(wrapper)

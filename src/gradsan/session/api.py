@@ -8,7 +8,7 @@ from types import TracebackType
 from torch.optim import Optimizer
 
 from gradsan import compat
-from gradsan._torch import calls, nodes
+from gradsan._torch import calls, hiding
 from gradsan.kinds import registry
 from gradsan.model.events import Call
 from gradsan.model.finding import Finding
@@ -158,7 +158,7 @@ def _diagnose_backward(error: RuntimeError) -> list[Finding]:
     callers = stacks.users_frames(sys._getframe())  # noqa: SLF001
     backward.frames = crashes.users_frames(error) + callers
     session = _silent_session()
-    with nodes.unobserved():
+    with hiding.unobserved():
         for link in holders.search(backward.frames, holders.QUESTION).instances(Optimizer):
             session.recorder.optimizers.number(link.value)
     return session.explain(backward, error)

@@ -3,7 +3,7 @@
 import torch
 
 from gradsan import compat
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan.model.codec import encode
 from gradsan.observe.recorder import Recorder
 from gradsan.session.findings import FindingLog
@@ -28,7 +28,7 @@ def explain(error: BaseException, recorder: Recorder, log: FindingLog) -> None:
     from gradsan.observe.heap import holders, models
     from gradsan.report import tables
 
-    with nodes.unobserved():
+    with hiding.unobserved():
         heap = holders.search(crashes.users_frames(error), holders.FULL)
         optimizers = list(recorder.optimizers.living().values())
         taken = memory.take(memory.living_graphs(), optimizers)

@@ -6,7 +6,7 @@ from types import FrameType
 
 import torch
 
-from gradsan._torch import checkpoints, nodes
+from gradsan._torch import checkpoints, hiding
 from gradsan.kinds import registry
 from gradsan.kinds.interface import Detector, Ending
 from gradsan.model.codec import encode
@@ -130,7 +130,7 @@ class Session:
         if self.recorder.active and not is_idle_fork:
             seen = LiveContext(self._instruments, None)
             seen.ending = ending
-            with nodes.unobserved():
+            with hiding.unobserved():
                 self._outcomes.at_end(seen)
                 self._dispatcher.call("on_end", seen)
         self._report_progress()
@@ -141,7 +141,7 @@ class Session:
         cell_has_trained = bool(calls) and calls[-1].cell == self.recorder.log.cell
         if self.recorder.active and cell_has_trained:
             seen = LiveContext(self._instruments, None, sys._getframe())  # noqa: SLF001
-            with nodes.unobserved():
+            with hiding.unobserved():
                 self._outcomes.at_end(seen)
                 self._dispatcher.suspicions.review(seen)
         self.event(CellEnd())
@@ -155,7 +155,7 @@ class Session:
             self._grad_reads.go_first()
         call = backward.call
         is_walked = bool(backward.numbers)
-        with nodes.unobserved():
+        with hiding.unobserved():
             self._dispatcher.call("on_backward", LiveContext(self._instruments, backward), call)
             if is_walked and backward.has_new_bad_loss and self._dispatcher.needs(NonFiniteLoss):
                 self._event_in(NonFiniteLoss(call, saved_tensors.explain_loss(backward)), backward)
@@ -199,7 +199,7 @@ class Session:
         if not backward.numbers:
             return
         seen = LiveContext(self._instruments, backward)
-        with nodes.unobserved():
+        with hiding.unobserved():
             was_audited = self._outcomes.after_walk(seen)
             if was_audited:
                 self._report_progress()
@@ -209,7 +209,7 @@ class Session:
 
     def _explain_once(self, backward: Backward, error: RuntimeError) -> list[Finding]:
         """A program may catch the same error in every step."""
-        with nodes.unobserved():
+        with hiding.unobserved():
             key = failures.signature(error, backward)
         if key in self._diagnoses:
             for finding in self._diagnoses[key]:
@@ -222,7 +222,7 @@ class Session:
 
     def explain(self, backward: Backward, error: RuntimeError) -> list[Finding]:
         seen = LiveContext(self._instruments, backward)
-        with nodes.unobserved():
+        with hiding.unobserved():
             failure = failures.describe(error, seen, self.recorder, self._dispatcher.needs)
             is_unexplained = type(failure) is Failure
             if self._regions and is_unexplained and checkpoints.is_mismatch(error):
@@ -248,7 +248,7 @@ class Session:
         if known:
             return known
         latest_nonfinite = self._nonfinite.forward_ops.latest if self._nonfinite else None
-        with nodes.unobserved():
+        with hiding.unobserved():
             failure = crashes.describe(error, self.recorder, latest_nonfinite)
             if failure is None:
                 return None
@@ -260,7 +260,7 @@ class Session:
 
     def event(self, event: object, frame: FrameType | None = None) -> None:
         if isinstance(event, Update) and self.recorder.active:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 self._outcomes.auditor.after_step()
         if isinstance(event, self._dispatcher.heard):
             self._event_in(event, None, frame or sys._getframe())  # noqa: SLF001
@@ -270,7 +270,7 @@ class Session:
     ) -> None:
         if not self.recorder.active:
             return
-        with self.recorder.lock, nodes.unobserved():
+        with self.recorder.lock, hiding.unobserved():
             seen = LiveContext(self._instruments, backward, frame)
             self._dispatcher.call("on_event", seen, event)
 

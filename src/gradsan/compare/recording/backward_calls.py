@@ -9,7 +9,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Parameter
 
-from gradsan._torch import calls, compiler, nodes, scaling
+from gradsan._torch import calls, compiler, nodes, scaling, tensor_info
 from gradsan._torch.nodes import ACCUMULATE_GRAD
 from gradsan.compare.recording.executions import tensors_in
 from gradsan.compare.recording.updates import Updates
@@ -35,7 +35,7 @@ class BackwardCalls:
         self._scaler = scaler
 
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
-        if compiler.is_tracing() or nodes.is_capturing():
+        if compiler.is_tracing() or tensor_info.is_capturing():
             return None
         request = calls.request(*arguments, **options)
         if not self._depth and not self._updates.is_in_line_search:
@@ -89,7 +89,7 @@ class BackwardCalls:
             if (
                 isinstance(output, torch.Tensor)
                 and output.numel() == 1
-                and nodes.has_plain_data(output)
+                and tensor_info.has_plain_data(output)
             ):
                 loss = float(output.detach().real) * (
                     1.0 if seed is None else float(seed.detach().real)
@@ -137,6 +137,6 @@ class BackwardCalls:
         for leaf in self._reached.values():
             if leaf.grad is not None:
                 filled.append(leaf)
-                self._tracer.gradient_owners[nodes.storage_of(leaf.grad)[0]] = leaf
+                self._tracer.gradient_owners[tensor_info.storage_of(leaf.grad)[0]] = leaf
         for weight in self._updates.by_hand(filled):
             self._updates.open.add_by_hand(weight, weight.gradient())

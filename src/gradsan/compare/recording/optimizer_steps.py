@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradsan._torch import compiler, nodes, optimizers, scaling
+from gradsan._torch import compiler, optimizers, scaling, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.compare.recording import executions
 from gradsan.compare.recording.updates import Updates
@@ -35,7 +35,7 @@ class OptimizerSteps:
     def step_begins(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         """One optimizer may step another inside its own step."""
         self._depth += 1
-        if self._depth > 1 or nodes.is_capturing():
+        if self._depth > 1 or tensor_info.is_capturing():
             return
         self.optimizer_built(optimizer)  # perhaps before the recording began
         if id(optimizer) in self._updates.open.stepped and not self._updates.is_in_backward:

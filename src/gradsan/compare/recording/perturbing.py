@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 
 _PERIOD = 65_521
 """A prime. The same random factors are used again and again, so no tensor as large as a weight is made."""
@@ -20,10 +20,12 @@ class Perturber:
 
     def perturb(self, weights: Iterable[torch.Tensor]) -> None:
         for weight in weights:
-            values = None if torch.nn.parameter.is_lazy(weight) else nodes.local_values(weight)
+            values = (
+                None if torch.nn.parameter.is_lazy(weight) else tensor_info.local_values(weight)
+            )
             if values is None or not values.is_floating_point() or values.element_size() == 1:
                 continue
-            state = nodes.version(weight), values.data_ptr(), values.dtype
+            state = tensor_info.version(weight), values.data_ptr(), values.dtype
             known = self._done.get(id(weight))
             if known is None or (self.may_repeat and known[1] != state):
                 self._done[id(weight)] = weight, state

@@ -7,7 +7,7 @@ from types import FrameType
 import torch
 from torch.nn import Module
 
-from gradsan._torch import compiler, nodes, randomness
+from gradsan._torch import compiler, hiding, randomness
 from gradsan.compare.recording import executions, naming
 from gradsan.compare.recording.backward_calls import BackwardCalls
 from gradsan.compare.recording.optimizer_steps import OptimizerSteps
@@ -60,7 +60,7 @@ class Recorder:
     def before_use(self, name: str, operands: list[torch.Tensor]) -> None:
         self.on_use(operands)
         if self._is_time_to_perturb() and torch.is_grad_enabled() and name not in _NOT_COMPUTING:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 self._perturber.perturb(filter(self.is_weight, operands))
 
     def gradients_written(self, leaves: list[torch.Tensor], frame: FrameType) -> None:

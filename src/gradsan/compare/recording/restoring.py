@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding, tensor_info
 from gradsan._torch.optimizers import parameters_of
 
 _KEEPING_STATE = (torch.Tensor, Module, Optimizer, LRScheduler)
@@ -32,7 +32,7 @@ class Restorer:
 
     def _note_living(self, value: object) -> None:
         if isinstance(value, torch.Tensor):
-            is_leaf = nodes.base_of(value) is value and value.is_leaf
+            is_leaf = tensor_info.base_of(value) is value and value.is_leaf
             if is_leaf and (value.requires_grad or isinstance(value, Parameter)):
                 self._existing.add(id(value))
                 self._undo.callback(_reset, value, "requires_grad", value.requires_grad)
@@ -47,12 +47,12 @@ class Restorer:
     def note(self, operands: list[torch.Tensor]) -> None:
         for tensor in operands:
             is_new = id(tensor) in self._existing and id(tensor) not in self._saved
-            if is_new and nodes.has_plain_data(tensor) and tensor.is_leaf:
+            if is_new and tensor_info.has_plain_data(tensor) and tensor.is_leaf:
                 self._save(tensor)
 
     def _save(self, tensor: torch.Tensor) -> None:
         self._saved.add(id(tensor))
-        with nodes.unobserved():
+        with hiding.unobserved():
             self._undo.callback(_put_back, tensor, tensor.detach().clone(), tensor.grad)
             tensor.grad = None
             optimizer = self._held.get(id(tensor))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from gradsan._torch import custom_functions, functions, nodes, randomness
+from gradsan._torch import custom_functions, functions, hiding, nodes, randomness, tensor_info
 from gradsan.compare.recording import executions
 from gradsan.compare.recording.executions import Execution, sums_of, tensors_in
 from gradsan.compare.recording.weights import precision_of
@@ -100,10 +100,15 @@ class Tracer:
     def before(
         self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> _Call | None:
-        if self._pauses or name == "grad" or functions.is_transformed() or nodes.is_capturing():
+        if (
+            self._pauses
+            or name == "grad"
+            or functions.is_transformed()
+            or tensor_info.is_capturing()
+        ):
             return None
         try:
-            with nodes.hidden_from_modes():
+            with hiding.hidden_from_modes():
                 operands = tensors_in([*arguments, *options.values()])
                 self._listener.before_use(name, operands)
                 takes_gradient = any(operand.requires_grad for operand in operands)
@@ -116,7 +121,7 @@ class Tracer:
 
     def after(self, name: str, token: _Call, result: Any, frame: FrameType) -> None:
         try:
-            with nodes.unobserved(), torch.no_grad():
+            with hiding.unobserved(), torch.no_grad():
                 results = tensors_in(token.arguments[:1] if name in _GATHERS else [result])
                 self._note_randomness(name, token, results, frame)
                 if self.gradient_owners or name == "grad=":
@@ -142,7 +147,7 @@ class Tracer:
         if token is None:
             return
         try:
-            with nodes.unobserved(), torch.no_grad():
+            with hiding.unobserved(), torch.no_grad():
                 results = tensors_in([result])
                 inner = [maker for maker in map(self.maker_of, results) if maker]
                 if execution := self._note_op(name, token, results, frame):
@@ -162,7 +167,7 @@ class Tracer:
         results = [
             one
             for one in results
-            if nodes.has_plain_data(one) and not self._listener.is_weight(one)
+            if tensor_info.has_plain_data(one) and not self._listener.is_weight(one)
         ]
         if not results or name in _TAKING_ONLY_A_FORM or self._ops > MOST_OPS:
             return None
@@ -175,7 +180,7 @@ class Tracer:
         self._ops += 1
         place, module, key = executions.locate(frame)
         had_data = is_derived or any(maker.has_data for maker in makers)
-        inputs = [one for one in inputs if one.ndim and nodes.has_plain_data(one)]
+        inputs = [one for one in inputs if one.ndim and tensor_info.has_plain_data(one)]
         has_data = had_data or bool(inputs)
         execution = Execution(
             name,
@@ -228,7 +233,9 @@ class Tracer:
         if execution.is_scalar and call.arguments:
             execution.part_size = executions.part_size(execution.name, call.arguments)
         for result in results:
-            is_unsettled_view = nodes.version(result) and nodes.base_of(result) is not result
+            is_unsettled_view = (
+                tensor_info.version(result) and tensor_info.base_of(result) is not result
+            )
             if (
                 result.requires_grad
                 and not is_unsettled_view
@@ -242,10 +249,10 @@ class Tracer:
     ) -> None:
         try:
             gradient = gradients[output]
-            with nodes.unobserved(), torch.no_grad():
+            with hiding.unobserved(), torch.no_grad():
                 if (
                     gradient is not None
-                    and nodes.has_plain_data(gradient)
+                    and tensor_info.has_plain_data(gradient)
                     and not functions.is_transformed()
                 ):
                     if not execution.gradients:
@@ -271,7 +278,7 @@ class Tracer:
         elif (
             self._is_in_forward
             and name.lstrip("_").startswith(_DRAWING)
-            and nodes.has_plain_data(results[0])
+            and tensor_info.has_plain_data(results[0])
         ):
             self.draws.append(Draw(name, executions.locate(frame).place, sums_of(results).read()))
 
@@ -279,7 +286,9 @@ class Tracer:
         if name == "grad=":
             leaves = call.operands[:1] if len(call.operands) > 1 else []
         elif _writes_in_place(name):
-            memories = [nodes.storage_of(written)[0] for written in tensors_in(call.arguments[:1])]
+            memories = [
+                tensor_info.storage_of(written)[0] for written in tensors_in(call.arguments[:1])
+            ]
             leaves = [
                 self.gradient_owners[memory]
                 for memory in memories
@@ -310,6 +319,6 @@ def _precision_of_op(name: str, result: torch.Tensor) -> float:
     """A GPU may multiply float32 with the digits of float16, and in a convolution it does so by default."""
     if result.is_cuda and result.dtype is torch.float32:
         uses_cudnn = "conv" in name or name in ("lstm", "gru")
-        if nodes.allows_tf32(cudnn=uses_cudnn):
+        if tensor_info.allows_tf32(cudnn=uses_cudnn):
             return _TF32
     return precision_of(result)

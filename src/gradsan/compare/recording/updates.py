@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan.compare.recording.open_update import OpenUpdate
 from gradsan.compare.recording.tracer import Tracer
 from gradsan.compare.recording.weights import LiveWeight, Weights
@@ -61,7 +61,7 @@ class Updates:
     def looking(self) -> Iterator[None]:
         """A fault of gradsan's own ends the comparison, and does not pass for the program's."""
         try:
-            with nodes.unobserved(), torch.no_grad():
+            with hiding.unobserved(), torch.no_grad():
                 yield
         except Exception:
             if not self._has_failed:

@@ -7,7 +7,7 @@ from types import FrameType
 import torch
 from torch.nn import Module, Parameter
 
-from gradsan._torch import nodes, shards
+from gradsan._torch import shards, tensor_info
 from gradsan.compare.recording import naming, sketching
 from gradsan.model.recording import FLOAT32, SKETCH_SIZE, Sketch, Weight
 
@@ -57,7 +57,7 @@ class Weights:
         if isinstance(tensor, Parameter) or id(tensor) in self.held:
             return True
         is_view = (
-            nodes.base_of(tensor) is not tensor
+            tensor_info.base_of(tensor) is not tensor
         )  # is_leaf raises for one that was made under no_grad
         return not self.held and tensor.requires_grad and not is_view and tensor.is_leaf
 
@@ -90,7 +90,7 @@ class Weights:
         ]
         by_values = {tuple(weight.settled): weight for weight in idle if weight.own_share is None}
         for holder in unknown.values() if by_values else ():
-            if nodes.has_plain_data(holder) and (
+            if tensor_info.has_plain_data(holder) and (
                 weight := by_values.pop(tuple(sketching.sketch(holder)), None)
             ):
                 self._hand_over(weight, holder)
@@ -140,7 +140,7 @@ class Weights:
             name = f"{name} #{len(self._names)}"
         self._names.add(name)
         weight = LiveWeight(
-            name, holder, shards.own_share if shards.is_distributed(holder) else own_share
+            name, holder, shards.own_share if tensor_info.is_dtensor(holder) else own_share
         )
         self._by_holder.setdefault(id(holder), []).append(weight)
         values = weight.whole(holder)
@@ -159,7 +159,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return False
     is_dense = tensor.layout is torch.strided
-    return shards.is_distributed(tensor) or not is_dense or nodes.storage_of(tensor)[1] > 0
+    return tensor_info.is_dtensor(tensor) or not is_dense or tensor_info.storage_of(tensor)[1] > 0
 
 
 def _joined(path: str, attribute: str) -> str:

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan.model.events import NonFiniteOp, Replica, RequiresGrad
 from gradsan.model.failures import NonFiniteInput, Refusal, Refused, Suspect, Uncaught, Unreduced
 from gradsan.model.graph import op_of
@@ -43,11 +43,11 @@ def _is_not_scalar(tensor: torch.Tensor) -> bool:
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and nodes.base_of(tensor).grad_fn is None
+    return tensor.requires_grad and tensor_info.base_of(tensor).grad_fn is None
 
 
 def _is_view(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and nodes.base_of(tensor) is not tensor
+    return tensor.requires_grad and tensor_info.base_of(tensor) is not tensor
 
 
 _REFUSALS: list[tuple[str, Refusal, Callable[[torch.Tensor], bool]]] = [
@@ -188,11 +188,11 @@ def _loaded_names(error: BaseException) -> set[str]:
 
 def _suspect(tensor: torch.Tensor, recorder: Recorder) -> Suspect:
     suspect = Suspect([], shape=() if tensor.is_nested else tuple(tensor.shape))
-    base = nodes.base_of(tensor)
+    base = tensor_info.base_of(tensor)
     node = base.grad_fn
     with suppress(RuntimeError):  # a view whose base was written to refuses to tell
         node = tensor.grad_fn
-    if tensor.is_inference() and (memory := nodes.memory_of(tensor)) is not None:
+    if tensor.is_inference() and (memory := tensor_info.memory_of(tensor)) is not None:
         suspect.made = recorder.tracer.ops.inference.get(memory, ())
     elif node is not None:
         suspect.made = stack_of_node(node)

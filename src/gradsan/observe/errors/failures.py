@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from gradsan._torch import checkpoints, nodes, saves
+from gradsan._torch import checkpoints, nodes, saves, tensor_info
 from gradsan.model import plan
 from gradsan.model.failures import (
     BadGradients,
@@ -201,7 +201,7 @@ def _first_modified_save(scene: Scene) -> tuple[Node, Save] | None:
 
 
 def _shares_memory(tensor: torch.Tensor, save: Save) -> bool:
-    return nodes.storage_of(tensor)[0] == save.storage
+    return tensor_info.storage_of(tensor)[0] == save.storage
 
 
 def _recorded_write(saver: Node, tensors: list[torch.Tensor], numbering: Numbering) -> Stack:
@@ -211,7 +211,7 @@ def _recorded_write(saver: Node, tensors: list[torch.Tensor], numbering: Numberi
     """
     writes = []
     for tensor in tensors:
-        node = nodes.base_of(tensor).grad_fn
+        node = tensor_info.base_of(tensor).grad_fn
         while node is not None and type(node) is not nodes.ACCUMULATE_GRAD:
             if numbering.sequence(node) <= saver.sequence:
                 break

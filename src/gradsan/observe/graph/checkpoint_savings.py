@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.graph import ModulePath, Node, Save, weights
 from gradsan.model.memory import Row
@@ -36,11 +36,11 @@ def leaf_inputs(taken: Snapshot, optimizers: Iterable[Optimizer]) -> set[int]:
         if node.leaf and node.leaf.is_parameter:
             has_parameters = True
         elif node.leaf:
-            storages.add(nodes.storage_of(taken.variable(node))[0])
+            storages.add(tensor_info.storage_of(taken.variable(node))[0])
     for optimizer in optimizers:
         for weight in parameters_of(optimizer):
             has_parameters = True
-            storages.discard(nodes.storage_of(weight)[0])
+            storages.discard(tensor_info.storage_of(weight)[0])
     # A program with no parameters keeps its weights in plain tensors, and updates them by hand.
     return storages if has_parameters else set()
 

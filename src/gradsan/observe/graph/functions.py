@@ -6,15 +6,10 @@ from typing import Any
 
 import torch
 
+from gradsan._torch import nodes
 from gradsan.model.events import CustomFunction
 from gradsan.model.site import Site
 from gradsan.observe import stacks
-
-
-def backward_of(function: Any) -> Any:
-    """A Function may define it under either of two names."""
-    has_vjp = function.vjp is not torch.autograd.Function.vjp
-    return inspect.unwrap(function.vjp if has_vjp else function.backward)
 
 
 def describe(function: Any) -> CustomFunction:
@@ -29,7 +24,7 @@ def _arguments(function: Any) -> tuple[str, ...]:
 
 
 def _returns(function: Any) -> tuple[Site, ...]:
-    code = backward_of(function).__code__
+    code = nodes.backward_of(function).__code__
     by_line = {}
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith("RETURN_"):

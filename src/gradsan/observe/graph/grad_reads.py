@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import compiler, nodes
+from gradsan._torch import compiler, hiding
 from gradsan._torch.functions import RELAY
 from gradsan.model.leaves import NonLeafGradRead
 from gradsan.model.site import Site
@@ -79,7 +79,7 @@ class GradReads:
                 traced = traced or members.frame_variables(frame).get("arguments", ())
                 frame = frame.f_back
             if self.is_on and frame is not None and stacks.is_users_frame(frame):
-                with nodes.unobserved():
+                with hiding.unobserved():
                     self._describe(frame, traced)
         except Exception:
             self.is_on = False

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan.model.graph import Node, State
 from gradsan.model.held import HeldGraphs
 from gradsan.observe.graph.snapshot import Snapshot
@@ -35,7 +35,7 @@ def count(
     held.bytes_per_round = round(total / settled_rounds)
 
     rounds = max(held.rounds, 1)
-    own = dict(map(nodes.storage_of, tensors))
+    own = dict(map(tensor_info.storage_of, tensors))
     unsaved = sum(size for storage, size in own.items() if storage not in saved)
     held.own_bytes_per_round = round(sum(own.values()) / rounds)
     held.all_bytes_per_round = held.bytes_per_round + round(unsaved / rounds)
@@ -60,7 +60,7 @@ def _storages(taken: Snapshot, among: Iterable[Node]) -> dict[int | None, int]:
         for save in node.saves:
             if save.state is not State.FREED and not save.is_parameter:
                 sizes[save.storage] = save.bytes
-        sizes.update(map(nodes.storage_of, _unsaved_tensors(taken, node)))
+        sizes.update(map(tensor_info.storage_of, _unsaved_tensors(taken, node)))
     return sizes
 
 

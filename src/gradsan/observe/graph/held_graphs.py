@@ -12,7 +12,7 @@ from types import FrameType, FunctionType
 
 import torch
 
-from gradsan._torch import compiler, module_calls, nodes, saves
+from gradsan._torch import compiler, module_calls, nodes, saves, tensor_info
 from gradsan._torch.nodes import LiveNode
 from gradsan.model.graph import Graph, Node, State
 from gradsan.model.held import MANY_TENSORS, Fate, HeldGraphs, HoldingVariable
@@ -150,7 +150,7 @@ class LiveHoldingVariable:
         held = HeldGraphs(taken.graph, self.holders, rounds, unused=unused)
         tensors = [link.value for link in self.links]
         held_bytes.count(held, taken, tensors, is_sampled=self._is_sampled)
-        held.has_hook = nodes.has_hooks(tensors[0])
+        held.has_hook = tensor_info.has_hooks(tensors[0])
         held.on_context = nodes.outputs_on_context(self._roots[0])
         if held.on_context and (code := nodes.forward_code(self._roots[0])):
             held.function = Site(code.co_filename, code.co_firstlineno)
@@ -264,7 +264,7 @@ def by_line(spans: Collection[weakref.ref[Span]], complete: Complete) -> list[Ho
     `spans` are those of this watch. What an earlier watch leaked is still alive, and is left out.
     """
     variables: dict[Stack, LiveHoldingVariable] = {}
-    for tensor in nodes.python_tensors():
+    for tensor in tensor_info.python_tensors():
         node = nodes.graph_of(tensor)
         record = None if node is None else record_of(node)
         if record and weakref.ref(record.span) in spans:

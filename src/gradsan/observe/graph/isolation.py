@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes, randomness
+from gradsan._torch import nodes, randomness, tensor_info
 from gradsan.compat import ignoring_warnings
-from gradsan.observe.graph import functions
 
 
 @contextmanager
@@ -42,7 +41,7 @@ def globals_restored(function: Any) -> Iterator[None]:
             if not name.startswith("__"):
                 undo.callback(setattr, function, name, value)
                 values.append(value)
-        methods = (function.forward, function.setup_context, functions.backward_of(function))
+        methods = (function.forward, function.setup_context, nodes.backward_of(function))
         for method in map(inspect.unwrap, methods):
             for name in method.__code__.co_names & method.__globals__.keys():
                 undo.callback(method.__globals__.__setitem__, name, method.__globals__[name])
@@ -61,7 +60,7 @@ def _preserve(value: Any, undo: ExitStack) -> None:
     elif isinstance(value, dict | set):
         undo.callback(value.update, copy.copy(value))
         undo.callback(value.clear)
-    elif isinstance(value, torch.Tensor) and nodes.has_plain_data(value):
+    elif isinstance(value, torch.Tensor) and tensor_info.has_plain_data(value):
         undo.callback(value.data.copy_, value.detach().clone())
     elif isinstance(value, torch.Generator):
         undo.callback(value.set_state, value.get_state())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import checkpoints, nodes, saves
+from gradsan._torch import checkpoints, nodes, saves, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.graph import ModulePath, Node, Save, State, charges
 from gradsan.model.memory import Memory, Row, Saved
@@ -70,7 +70,7 @@ def _is_python_number(save: Save) -> bool:
 
 def living_graphs() -> list[torch.autograd.graph.GradientEdge]:
     """The graphs of all tensors, whoever holds them."""
-    roots = filter(None, map(nodes.graph_of, nodes.python_tensors()))
+    roots = filter(None, map(nodes.graph_of, tensor_info.python_tensors()))
     return [torch.autograd.graph.GradientEdge(root, 0) for root in roots]
 
 
@@ -208,7 +208,7 @@ def _state_of(optimizer: Optimizer) -> Iterator[object]:
 
 
 def _bytes_of(values: Iterable[Any]) -> int:
-    sizes = dict(map(nodes.storage_of, filter(torch.is_tensor, values)))
+    sizes = dict(map(tensor_info.storage_of, filter(torch.is_tensor, values)))
     return sum(sizes.values())
 
 
@@ -226,7 +226,7 @@ def held_by_variables(heap: Heap) -> dict[str, tuple[int, bool]]:
         if isinstance(tensor, torch.nn.Parameter) or link.is_inside(Optimizer):
             continue
         root = nodes.graph_of(tensor)
-        sizes: dict[int | None, int] = dict([nodes.storage_of(tensor)])
+        sizes: dict[int | None, int] = dict([tensor_info.storage_of(tensor)])
         if root is not None:
             sizes |= _saved_under(root, walked)
         holder = heap.holder(link)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import checkpoints, compiler, nodes
+from gradsan._torch import checkpoints, compiler, hiding, nodes, tensor_info
 from gradsan.model.events import Mismatch, RegionOp
 from gradsan.model.graph import op_of
 from gradsan.model.site import Site, Stack, innermost
@@ -104,7 +104,7 @@ def _form(value: Any) -> str:
 
 def sample_of(tensor: torch.Tensor, *, is_output: bool = False) -> torch.Tensor | None:
     """A copy of a few of its values. None if comparing them would prove nothing."""
-    if not (is_output or _is_activation(tensor)) or not nodes.has_plain_data(tensor):
+    if not (is_output or _is_activation(tensor)) or not tensor_info.has_plain_data(tensor):
         return None
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return None
@@ -144,7 +144,7 @@ class Recomputations:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 yield
         except Exception:
             self._is_on = False

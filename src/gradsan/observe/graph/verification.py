@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import compiler
+from gradsan._torch import compiler, nodes
 from gradsan._torch.patches import replace
 from gradsan.model.events import WrongGradient
 from gradsan.observe import stacks
@@ -54,7 +54,7 @@ class Verifier:
     def _consider(self, function: Any, arguments: tuple[Any, ...], frame: FrameType) -> None:
         self._is_checking = True
         try:
-            if function not in self._decided and _is_users_code(functions.backward_of(function)):
+            if function not in self._decided and _is_users_code(nodes.backward_of(function)):
                 self._check(function, arguments, frame)
         except Exception as error:
             self._decided.add(function)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import compiler, nodes
+from gradsan._torch import compiler, hiding, nodes
 from gradsan.model.events import Call
 from gradsan.model.graph import Graph
 from gradsan.model.history import History
@@ -43,7 +43,7 @@ compiler.hide(_Start.__call__)
 
 def follow_worker(backward: Backward) -> bool:
     """Whether the pass runs on a worker. If so, it notes where the worker's count begins."""
-    with nodes.unobserved():
+    with hiding.unobserved():
         roots = [output.grad_fn for output in backward.request.outputs if runs_on_worker(output)]
     backward.cleanup += tuple(root.register_prehook(_Start(backward.call)).remove for root in roots)
     return bool(roots)
@@ -51,7 +51,7 @@ def follow_worker(backward: Backward) -> bool:
 
 def top_sequence(outputs: Sequence[Any]) -> int:
     """As nodes.top_sequence(). But the number of a root that a worker made says nothing."""
-    with nodes.unobserved():
+    with hiding.unobserved():
         are_all_users = all(map(stack_of, nodes.nodes_of(outputs)))
     return nodes.top_sequence(outputs) if are_all_users else nodes.next_sequence()
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import module_state
 from gradsan.source.ownership import is_users
 
 Member = tuple[str, object, object]
@@ -172,7 +172,7 @@ def _python_module_members(module: types.ModuleType) -> list[Member]:
 
 
 def _module_members(module: torch.nn.Module, most_layers: int) -> list[Member]:
-    own, layers = nodes.module_contents(attributes(module))
+    own, layers = module_state.module_contents(attributes(module))
     access = "key" if issubclass(type(module), _KEYED_MODULES) else "attribute"
     listed = []
     for name, item in own:

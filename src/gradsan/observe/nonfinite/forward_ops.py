@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan.model.events import NonFiniteOp
 from gradsan.observe import stacks
 from gradsan.observe.nonfinite.values import (
@@ -40,7 +40,7 @@ class ForwardOps:
     def origin_of(self, tensor: torch.Tensor) -> NonFiniteOp | None:
         if not has_nonfinite(tensor):
             return None
-        memory = nodes.memory_of(tensor)
+        memory = tensor_info.memory_of(tensor)
         return None if memory is None else self._origins.get(memory)
 
     def read(self, name: str, op: Op, result: Any, frame: FrameType) -> None:
@@ -63,7 +63,7 @@ class ForwardOps:
         is_in_place: bool,
     ) -> None:
         memory = output.untyped_storage()
-        operands = [tensor.detach() for tensor in op.tensors if nodes.has_plain_data(tensor)]
+        operands = [tensor.detach() for tensor in op.tensors if tensor_info.has_plain_data(tensor)]
         nonfinite = list(filter(has_nonfinite, operands))
         origin = self._earlier_origin(nonfinite)
         if origin is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradsan._torch import compiler, nodes, saves
+from gradsan._torch import compiler, hiding, nodes, saves
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import NonFinite, NonFiniteOp
 from gradsan.observe.graph.backward import Backward
@@ -94,7 +94,7 @@ class _Pass:
     def ran(self, node: LiveNode, sent: Gradients, received: Gradients) -> None:
         try:
             if not self.watch.done:
-                with nodes.unobserved():
+                with hiding.unobserved():
                     self._follow(node, sent, received)
         except Exception:
             self.watch.done = True

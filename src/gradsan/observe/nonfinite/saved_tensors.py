@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradsan._torch import nodes, saves
+from gradsan._torch import nodes, saves, tensor_info
 from gradsan._torch.nodes import LiveNode
 from gradsan.model.events import NonFinite
 from gradsan.model.graph import op_of
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 def saved_by(node: LiveNode) -> dict[str, torch.Tensor]:
     tensors = {}
     for save, tensor in saves.read(node, probe=False):
-        if tensor is not None and nodes.has_plain_data(tensor):
+        if tensor is not None and tensor_info.has_plain_data(tensor):
             tensors[save.name] = tensor.detach()
     return tensors
 

@@ -2,14 +2,14 @@
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 
 Index = tuple[int, ...]
 
 
 def first_nonfinite(tensor: torch.Tensor | None) -> Index | None:
     """The index of its first NaN, or else of its first infinity."""
-    if tensor is None or not nodes.has_plain_data(tensor):
+    if tensor is None or not tensor_info.has_plain_data(tensor):
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None

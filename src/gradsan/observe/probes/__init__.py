@@ -1,1 +1,1 @@
-"""Each probe watches one thing outside the graph, and is started only if a kind needs its events."""
+"""Each probe watches one thing outside the graph, if some kind needs its events."""

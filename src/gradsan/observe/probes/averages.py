@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.probed import SelfAverage
 from gradsan.observe import stacks
 from gradsan.observe.probes.base import Probe
@@ -27,7 +27,7 @@ class AverageProbe(Probe):
         if len(tensors) < 2 or not _are_the_same(*tensors):
             return
         for leaf, weight in self.recorder.optimizers.parameters().items():
-            if nodes.has_plain_data(weight) and _are_the_same(weight, tensors[0]):
+            if tensor_info.has_plain_data(weight) and _are_the_same(weight, tensors[0]):
                 self.emit(SelfAverage(stacks.users_stack(sys._getframe()), leaf))  # noqa: SLF001
 
 
@@ -44,10 +44,12 @@ def _first_of(operand: Any) -> Any:
 
 
 def _is_readable(operand: object) -> bool:
-    return isinstance(operand, torch.Tensor) and nodes.has_plain_data(operand)
+    return isinstance(operand, torch.Tensor) and tensor_info.has_plain_data(operand)
 
 
 def _are_the_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     is_alike = first.shape == second.shape and first.stride() == second.stride()
     is_aligned = first.storage_offset() == second.storage_offset()
-    return is_alike and is_aligned and nodes.storage_of(first) == nodes.storage_of(second)
+    return (
+        is_alike and is_aligned and tensor_info.storage_of(first) == tensor_info.storage_of(second)
+    )

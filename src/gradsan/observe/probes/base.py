@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any, ClassVar, TypeVar
 
-from gradsan._torch import compiler, nodes, wrapping
+from gradsan._torch import compiler, hiding, wrapping
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.recorder import Recorder
 
@@ -43,7 +43,7 @@ class Probe:
             if self._has_failed or not self.recorder.active:
                 return None
             try:
-                with nodes.hidden_from_modes():
+                with hiding.hidden_from_modes():
                     return work(*arguments)
             except Exception:
                 self._has_failed = True

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from gradsan._torch import compiler, nodes, optimizers, replicas
+from gradsan._torch import compiler, hiding, optimizers, replicas, tensor_info
 from gradsan.model.probed import Checksums
 from gradsan.model.ranks import RankLog, Sample, SharedWeight
 from gradsan.observe.device import Answer
@@ -108,7 +108,7 @@ class ChecksumProbe(Probe):
             self._send(number, series, [Sample(series.asked.popleft().updates, checksums)])
 
     def _begin(self, optimizer: Optimizer) -> _Series:
-        with nodes.unobserved():
+        with hiding.unobserved():
             weights = list(filter(_is_compared, optimizers.parameters_of(optimizer)))
             self._sizes |= {weight.numel() for weight in weights} - {1}
             weights = weights[:: len(weights) // _MOST_WEIGHTS | 1]
@@ -145,7 +145,7 @@ def _ask_for_checksums(optimizer: Optimizer, series: _Series) -> None:
     """Of all the weights of the series, or else of none."""
     weights = {id(weight): weight for weight in optimizers.parameters_of(optimizer)}
     digits = []
-    with nodes.unobserved():
+    with hiding.unobserved():
         for leaf in series.leaves:
             checksum = fingerprints.checksum(weights[leaf]) if leaf in weights else None
             if checksum is None:
@@ -163,7 +163,7 @@ def _is_constant(weight: torch.Tensor) -> Answer:
 
 def _is_compared(weight: torch.Tensor) -> bool:
     """A DTensor is left out, since each rank has another shard of it."""
-    if not weight.requires_grad or not nodes.has_plain_data(weight):
+    if not weight.requires_grad or not tensor_info.has_plain_data(weight):
         return False
     return weight.is_floating_point() and weight.numel() > 0
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import utils
 
-from gradsan._torch import compiler, nodes, scaling
+from gradsan._torch import compiler, hiding, scaling, tensor_info
 from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import Clip
 from gradsan.observe import stacks
@@ -91,19 +91,26 @@ class ClipProbe(Probe):
         clip.leaves = frozenset(map(id, parameters))
         clip.with_gradient = frozenset(map(id, with_gradient))
         gradients.record("clipped", clip.with_gradient)
-        scaler, calls = gradients.scaler, self.history.calls
-        if scaler and calls and calls[-1].is_scaled and not nodes.is_capturing():
-            with nodes.unobserved():
-                scale = scaling.scale_of(scaler)
-                # A GPU answers after this clip is judged. The scale changes slowly, so an earlier answer will do.
-                self._is_scale_large.update(Answer(scale >= _LARGE_SCALE))
-                clip.is_scale_large = self._is_scale_large
-                clip.scale = float(scale) if scale.is_cpu else None
-            living = self.recorder.optimizers.living()
-            clip.unscaled = frozenset(
-                number for number in living if scaling.has_unscaled(scaler, living[number])
-            )
+        calls = self.history.calls
+        if calls and calls[-1].is_scaled and not tensor_info.is_capturing():
+            self._add_scale(clip)
         self.emit(clip)
+
+    def _add_scale(self, clip: Clip) -> None:
+        scaler = self.recorder.gradients.scaler
+        if scaler is None:
+            return
+        with hiding.unobserved():
+            scale = scaling.scale_of(scaler)
+            # A GPU answers too late for this clip. The scale changes slowly, so an earlier answer
+            # will do.
+            self._is_scale_large.update(Answer(scale >= _LARGE_SCALE))
+            clip.is_scale_large = self._is_scale_large
+            clip.scale = float(scale) if scale.is_cpu else None
+        living = self.recorder.optimizers.living()
+        clip.unscaled = frozenset(
+            number for number in living if scaling.has_unscaled(scaler, living[number])
+        )
 
 
 def _noting(items: Iterator[Any], taken: list[Any]) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.probed import FrozenStep
 from gradsan.observe.probes.base import Probe
@@ -35,7 +35,7 @@ class FrozenProbe(Probe):
         frozen = self._frozen_with_gradient(optimizer)
         if not frozen:
             return
-        with nodes.unobserved():
+        with hiding.unobserved():
             fingerprints = {id(weight): Fingerprint(weight) for weight in frozen}
         self._before = self.recorder.optimizers.number(optimizer), fingerprints
 
@@ -45,7 +45,7 @@ class FrozenProbe(Probe):
         number, fingerprints = self._before
         self._before = None
         step = FrozenStep(number, {})
-        with nodes.unobserved():
+        with hiding.unobserved():
             for weight in self.recorder.optimizers.held().get(number, ()):
                 if id(weight) in fingerprints:
                     step.moved[id(weight)] = fingerprints[id(weight)].changed(weight)

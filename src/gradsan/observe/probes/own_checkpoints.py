@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradsan._torch import checkpoints, nodes, randomness
+from gradsan._torch import checkpoints, hiding, nodes, randomness, tensor_info
 from gradsan._torch.wrapping import Afterwards
 from gradsan.model.events import Mismatch
 from gradsan.model.site import Stack
@@ -83,7 +83,7 @@ class OwnCheckpointProbe(Probe):
     def _forward_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> Afterwards | None:
-        if self._runs_left <= 0 or nodes.is_capturing():
+        if self._runs_left <= 0 or tensor_info.is_capturing():
             return None
         self._runs_left -= 1
         return partial(
@@ -91,7 +91,7 @@ class OwnCheckpointProbe(Probe):
         )
 
     def _forward_ends(self, node: object, generators: _States, stack: Stack, outputs: Any) -> None:
-        with nodes.unobserved():
+        with hiding.unobserved():
             output = _sample_of_first(outputs) if _has_drawn(generators) else None
         if output is not None:
             self._first_runs[node] = _FirstRun(stack, output)
@@ -104,7 +104,7 @@ def _sample_of_first(outputs: Any) -> torch.Tensor | None:
 
 def _generator_states() -> _States:
     """None are read while a CUDA graph is captured, which forbids it."""
-    return {} if nodes.is_capturing() else randomness.generator_states()
+    return {} if tensor_info.is_capturing() else randomness.generator_states()
 
 
 def _has_drawn(before: _States) -> bool:

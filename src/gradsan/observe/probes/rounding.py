@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding, tensor_info
 from gradsan.model.probed import HalfStep
 from gradsan.observe.device import Answer
 from gradsan.observe.probes.base import Probe
@@ -18,7 +18,7 @@ _LONGEST_GAP = 400
 
 
 def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    values = nodes.local_values(tensor)
+    values = tensor_info.local_values(tensor)
     if values is None or not values.numel() or not values.is_contiguous():
         return None
     stride = values.numel() // _SAMPLED_VALUES | 1  # odd, so that it does not keep to one column
@@ -80,7 +80,7 @@ class RoundingProbe(Probe):
         stepped.next_look = step + min(max(age // 2, _FIRST_GAP), _LONGEST_GAP)
         dtype = str(halves[0].dtype).removeprefix("torch.")
         event = HalfStep(number, age, dtype, {})
-        with nodes.unobserved():
+        with hiding.unobserved():
             for weight in halves:
                 stuck = self._measure(weight, stepped)
                 if stuck:

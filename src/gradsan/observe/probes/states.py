@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from gradsan._torch import compiler, nodes
+from gradsan._torch import compiler, tensor_info
 from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import LiveStateUsed
 from gradsan.model.site import Stack
@@ -123,7 +123,11 @@ class StateProbe(Probe):
         optimizers = self.recorder.optimizers
         weight = optimizers.parameters().get(taken.leaf)
         tensor = taken.tensor()
-        if weight is None or tensor is None or nodes.storage_of(weight) != nodes.storage_of(tensor):
+        if (
+            weight is None
+            or tensor is None
+            or tensor_info.storage_of(weight) != tensor_info.storage_of(tensor)
+        ):
             return False
         if taken.was_overwritten:
             return True

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import torch
 
-from gradsan._torch import nodes, saves
+from gradsan._torch import hiding, nodes, saves, tensor_info
 from gradsan.model.graph import op_of
 from gradsan.model.probed import UnseenWrite
 from gradsan.model.site import Stack
@@ -58,7 +58,7 @@ class UnseenWriteProbe(Probe):
             self._count = 0
             self._aliases.clear()
         tensor = arguments[0]
-        if self._count >= _MOST_ALIASES or not nodes.has_plain_data(tensor):
+        if self._count >= _MOST_ALIASES or not tensor_info.has_plain_data(tensor):
             return
         # Changing an activation through .data is how some straight-through estimators are written.
         if not tensor.is_leaf or not tensor.is_floating_point():
@@ -68,7 +68,7 @@ class UnseenWriteProbe(Probe):
         if library is not None or not self.recorder.sampler.threads.is_single:
             return
         self._count += 1
-        with nodes.unobserved():
+        with hiding.unobserved():
             values = Fingerprint(tensor)
         alias = _Alias(nodes.next_sequence(), stack, cast(Way, name), values, tensor.numel())
         key = id(tensor) if name == "data=" else _memory_key(tensor)  # `.data =` swaps the memory
@@ -84,7 +84,11 @@ class UnseenWriteProbe(Probe):
 
     def _check(self, node: nodes.LiveNode, backward: Backward, sequence: float) -> None:
         for save, tensor in saves.read(node, probe=False):
-            if tensor is None or save.name in _UNREAD_SAVES or not nodes.has_plain_data(tensor):
+            if (
+                tensor is None
+                or save.name in _UNREAD_SAVES
+                or not tensor_info.has_plain_data(tensor)
+            ):
                 continue
             aliases = self._aliases_after(sequence, tensor)
             if not aliases or aliases[0].size != tensor.numel():
@@ -115,4 +119,4 @@ class UnseenWriteProbe(Probe):
 
 def _memory_key(tensor: torch.Tensor) -> tuple[int, int, int]:
     """The same for a weight and its transpose, which is what a linear layer saves."""
-    return nodes.storage_of(tensor)[0], int(tensor.storage_offset()), tensor.numel()
+    return tensor_info.storage_of(tensor)[0], int(tensor.storage_offset()), tensor.numel()

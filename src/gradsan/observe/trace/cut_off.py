@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Waypoint
 from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, op_of
@@ -51,7 +51,7 @@ def leaves_under(tensors: Iterable[torch.Tensor]) -> frozenset[int]:
 
 
 def _leaves_of_tensor(tensor: torch.Tensor) -> frozenset[int]:
-    base = nodes.base_of(tensor)
+    base = tensor_info.base_of(tensor)
     node = nodes.settled_grad_fn(tensor) or base.grad_fn  # a view made under no_grad has no node
     if node is not None:
         return _leaves_of_node(node)

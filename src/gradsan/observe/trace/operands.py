@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 
 PLAIN = (Tensor, Parameter)
 """The types of tensor that are looked at. Reading a subclass would run the user's code."""
@@ -59,7 +59,7 @@ class Op:
         for item in self.items:
             if type(item) is Tensor or type(item) is Parameter:
                 self.tensors.append(item)
-                self.versions.append(nodes.version(item))
+                self.versions.append(tensor_info.version(item))
                 if item.requires_grad:
                     self.attached.append(item)
 
@@ -67,7 +67,7 @@ class Op:
         """For after the call."""
         written = []
         for tensor, version in zip(self.tensors, self.versions, strict=True):
-            if nodes.version(tensor) != version:
+            if tensor_info.version(tensor) != version:
                 written.append(tensor)
         return written
 
@@ -77,13 +77,13 @@ class Op:
         broadcast_tensors(), meshgrid() and atleast_2d() give a view of each operand, which owes
         nothing to the others.
         """
-        memory = nodes.memory_of(output)
+        memory = tensor_info.memory_of(output)
         if memory is None or len(self.tensors) < 2:
             return self
         for tensor, version in zip(self.tensors, self.versions, strict=True):
             if tensor.requires_grad != output.requires_grad:
                 continue
-            if nodes.memory_of(tensor) is memory and nodes.version(tensor) == version:
+            if tensor_info.memory_of(tensor) is memory and tensor_info.version(tensor) == version:
                 return Op([tensor])
         return self
 

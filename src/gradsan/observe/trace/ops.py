@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsan._torch import module_calls, nodes, replicas
+from gradsan._torch import module_calls, nodes, replicas, tensor_info
 from gradsan._torch.nodes import LiveNode
 from gradsan.model.events import (
     Constant,
@@ -145,7 +145,7 @@ class OpReader:
         self.emit(RequiresGrad(stacks.users_stack(frame), id(leaf), True, sources.cuts))
 
     def _note_constant(self, name: str, op: Op, output: Tensor, frame: FrameType) -> None:
-        if output.is_inference() and (memory := nodes.memory_of(output)) is not None:
+        if output.is_inference() and (memory := tensor_info.memory_of(output)) is not None:
             self.inference.setdefault(memory, stacks.users_stack(frame))
         sources = self.cuts.sources_of_constant(name, op, _reason_of(name), frame)
         if not sources.cuts and is_literal_zero(name, op, output):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.events import Cut, Sources
 
 UNKNOWN = Sources()
@@ -58,7 +58,7 @@ class Provenance:
     def of(self, tensor: torch.Tensor) -> Sources:
         if not self._by_memory:
             return UNKNOWN
-        memory = nodes.memory_of(tensor)
+        memory = tensor_info.memory_of(tensor)
         if memory is None:
             return UNKNOWN
         known = self._by_memory.get(id(memory))
@@ -70,7 +70,7 @@ class Provenance:
         return UNKNOWN
 
     def assign(self, tensor: torch.Tensor, sources: Sources) -> None:
-        memory = nodes.memory_of(tensor)
+        memory = tensor_info.memory_of(tensor)
         if memory is not None:
             self._by_memory[id(memory)] = weakref.ref(memory), sources
         if len(self._by_memory) > self._prune_at:

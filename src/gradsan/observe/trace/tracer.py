@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import calls, functions, nodes
+from gradsan._torch import calls, functions, hiding
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.events import Call, RequiresGrad, Sources, Traced, ZeroGrad
 from gradsan.model.history import History
@@ -127,7 +127,7 @@ class Tracer:
             return
         self.ops.restart()
         if gradients and not call.accumulates:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 self.ops.cuts.note_gradients(call, gradients, call.stack)
         self.start()
 
@@ -164,7 +164,7 @@ class Tracer:
                 return None
             if functions.is_transformed():
                 return None
-            with nodes.hidden_from_modes():
+            with hiding.hidden_from_modes():
                 if name in self.listeners:
                     self.listeners[name](name, arguments, options)
                 op = Op((*arguments, *options.values()) if options else arguments)
@@ -178,7 +178,7 @@ class Tracer:
     def after(self, name: str, token: Op | tuple[Any, ...], result: Any, frame: FrameType) -> None:
         """`token` is what `before` gave, or the arguments of a call that cannot have written."""
         try:
-            with nodes.hidden_from_modes():
+            with hiding.hidden_from_modes():
                 op: Op | None
                 if isinstance(token, Op):
                     op = token

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.events import GradWrite, HandUpdate, Traced, Write, ZeroGrad
 from gradsan.model.history import History
 from gradsan.observe import stacks
@@ -47,7 +47,7 @@ class Writes:
             if made:
                 made.is_copy = True
         stack = stacks.users_stack(frame)
-        storage, storage_bytes = nodes.storage_of(tensor)
+        storage, storage_bytes = tensor_info.storage_of(tensor)
         self._emit(Write(stack, name, storage, torch.is_grad_enabled(), self._is_data_of(tensor)))
 
         leaf = self._gradients.leaf_of(tensor)
@@ -66,7 +66,7 @@ class Writes:
         return bool(cuts) and cuts[0].op == "data"
 
     def _note_update_in_place(self, tensor: torch.Tensor, frame: FrameType) -> None:
-        for key in (id(nodes.memory_of(tensor)), id(tensor)):
+        for key in (id(tensor_info.memory_of(tensor)), id(tensor)):
             leaf = self.leaves_read.pop(key, None)
             if leaf:
                 self._emit(HandUpdate(stacks.users_stack(frame), leaf))
@@ -75,7 +75,7 @@ class Writes:
     def note_sum(self, name: str, op: Op, frame: FrameType) -> None:
         """Notices `w - lr * w.grad`, which makes a new tensor and leaves the weight as it is."""
         first, *others = op.tensors
-        leaf = self.leaves_read.get(id(nodes.memory_of(first)))
+        leaf = self.leaves_read.get(id(tensor_info.memory_of(first)))
         if not leaf or not others:
             return
         if name in op_names.SUBTRACTS and not torch.is_grad_enabled():
@@ -95,7 +95,7 @@ class Writes:
         leaf = op.tensors[0]
         if not self._gradients.note_read(leaf, gradient, frame):
             return
-        memory = nodes.memory_of(leaf)
+        memory = tensor_info.memory_of(leaf)
         if memory is not None and type(gradient) in PLAIN:
             self.leaves_read[id(leaf)] = id(leaf)
             self.leaves_read[id(memory)] = id(leaf)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan._torch.optimizers import has_zero_rate
 from gradsan.model.events import Audit
 from gradsan.observe import device
@@ -80,7 +80,7 @@ class Auditor:
         not_yet_audited = []
         for leaf in reached:
             record = self.records.of(leaf)
-            record.note_walk(call, nodes.version(leaf))
+            record.note_walk(call, tensor_info.version(leaf))
             if record.audited_at < call.step:
                 not_yet_audited.append(leaf)
         if call.nested:
@@ -109,7 +109,7 @@ class Auditor:
 
     def at_end(self, *, wait: bool) -> Audit | None:
         """Only the weights of optimizers that are still alive can be looked at once more."""
-        if nodes.is_capturing():
+        if tensor_info.is_capturing():
             return None
         if wait and self._pending:
             for weight in self._pending.weights:
@@ -128,7 +128,7 @@ class Auditor:
         self, leaves: list[torch.Tensor], *, with_held: bool, wait: bool
     ) -> _PendingAudit | None:
         """`with_held` adds all the weights that optimizers hold."""
-        if nodes.is_capturing():
+        if tensor_info.is_capturing():
             return None
         held = self._optimizers.parameters()
         tensors = {id(leaf): leaf for leaf in leaves}
@@ -156,7 +156,7 @@ class Auditor:
         if is_held:
             record.is_weight = True
         is_new = record.moved is None and record.audited_at == self._history.step
-        if is_new and record.audited.version == nodes.version(tensor):
+        if is_new and record.audited.version == tensor_info.version(tensor):
             return None
         earlier = record.audited
         now = Fingerprint(tensor)

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.observe import device
 from gradsan.observe.device import NO, YES, Answer
 
@@ -17,7 +17,7 @@ _WIDE_EXPONENTS = (torch.bfloat16, torch.float32, torch.float64)
 
 def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
     """It changes with any bit, also after a write that bumps no version. It stays on the device."""
-    values = nodes.local_values(tensor)
+    values = tensor_info.local_values(tensor)
     if values is None or values.is_complex() or values.is_neg():
         return None
     bits = _SAME_WIDTH[values.element_size()]
@@ -31,7 +31,7 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def total(tensor: torch.Tensor) -> torch.Tensor | None:
     """The sum of the values, which is finite only if they all are. It stays on the device."""
-    values = nodes.local_values(tensor)
+    values = tensor_info.local_values(tensor)
     if values is None or values.element_size() == 1:
         return None
     return values.detach().sum(dtype=torch.float32 if values.dtype is torch.float16 else None)
@@ -44,7 +44,7 @@ def is_surely_nonzero(tensor: torch.Tensor) -> bool:
 
 
 def _few_bytes(tensor: torch.Tensor) -> bytes | None:
-    return None if device.is_remote(tensor) else nodes.few_bytes_of(tensor, _FEW_BYTES)
+    return None if device.is_remote(tensor) else tensor_info.few_bytes_of(tensor, _FEW_BYTES)
 
 
 class Fingerprint:
@@ -52,7 +52,7 @@ class Fingerprint:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.dtype = dtype = tensor.dtype
-        self.version = nodes.version(tensor)
+        self.version = tensor_info.version(tensor)
         self.is_surely_finite = False
         self.sum: torch.Tensor | int | None
         """None if the values cannot be read."""

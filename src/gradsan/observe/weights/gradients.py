@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 
 _MOST_COPIED = 65_536
 
@@ -81,7 +81,7 @@ def read(
 
 def excerpt(parameter: torch.Tensor) -> Excerpt:
     values = _local(parameter)
-    if not nodes.has_plain_data(values):
+    if not tensor_info.has_plain_data(values):
         return Excerpt(torch.zeros(0, device="cpu"), 1)
     stride = values.numel() // _MOST_COPIED | 1
     while math.gcd(stride, values.numel()) > 1:  # or it would take only some of the columns

@@ -11,7 +11,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes, replicas, scaling
+from gradsan._torch import hiding, replicas, scaling, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.events import Call, Replica
 from gradsan.model.history import History
@@ -85,7 +85,7 @@ class GradientWatch:
         calls = self._history.calls
         if has_closure or not (calls and calls[-1].was_walked):
             return
-        with nodes.unobserved():
+        with hiding.unobserved():
             self._at_step |= self.stamps(parameters_of(optimizer))
         scaler = self.scaler
         if calls[-1].is_scaled and scaler and scaling.has_unscaled(scaler, optimizer):
@@ -115,7 +115,7 @@ class GradientWatch:
         return True
 
     def _remember_owner(self, gradient: torch.Tensor, leaf: torch.Tensor) -> None:
-        memory = nodes.memory_of(gradient)
+        memory = tensor_info.memory_of(gradient)
         if memory is None:
             return
         if len(self._owners) > _MOST_GRADIENTS:
@@ -124,7 +124,7 @@ class GradientWatch:
 
     def leaf_of(self, tensor: torch.Tensor) -> int | None:
         """The leaf, if the tensor is its gradient, or a view of that."""
-        memory = nodes.memory_of(tensor)
+        memory = tensor_info.memory_of(tensor)
         known = self._owners.get(id(memory))
         if known is None:
             return None
@@ -138,7 +138,7 @@ class GradientWatch:
 
     def _note_sum(self, tensor: object) -> None:
         """For an all-reduce. A program may copy its gradients first, so only their size tells."""
-        with nodes.hidden_from_modes():
+        with hiding.hidden_from_modes():
             size = tensor.numel() if isinstance(tensor, torch.Tensor) else 0
         for replica in self._history.replicas:
             if size not in replica.sizes:
@@ -154,7 +154,7 @@ class GradientWatch:
         """By the id of each leaf. A gradient that the running step has cleared keeps its stamp."""
         stamps: dict[int, Stamp | None]
         if self._threads.is_single:
-            stamps = nodes.gradient_stamps(leaves)
+            stamps = tensor_info.gradient_stamps(leaves)
         else:
             stamps = dict.fromkeys(map(id, leaves))
         if self._at_step:
@@ -169,7 +169,7 @@ class GradientWatch:
         for gradient in map(self.of, leaves):
             if gradient is None:
                 continue
-            if not (nodes.has_plain_data(gradient) and gradient.is_cpu):
+            if not (tensor_info.has_plain_data(gradient) and gradient.is_cpu):
                 return None
             norms.append(float(torch.linalg.vector_norm(gradient.detach())))
         return math.hypot(*norms) if norms else None
@@ -187,7 +187,7 @@ class GradientWatch:
                 continue
             if fingerprints.is_surely_nonzero(gradient):
                 return YES
-            values = nodes.local_values(gradient)
+            values = tensor_info.local_values(gradient)
             if values is None:
                 if unreadable:
                     return YES

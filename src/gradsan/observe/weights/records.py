@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.events import Call
 from gradsan.model.history import History
 from gradsan.observe.device import YES, Question
@@ -80,7 +80,7 @@ class LeafRecord:
         self.has_gradient = Question()
 
     def has_changed(self, tensor: torch.Tensor, *, wait: bool) -> bool | None:
-        if self.changed.value or nodes.version(tensor) != self.start.version:
+        if self.changed.value or tensor_info.version(tensor) != self.start.version:
             return self.changed.update(YES)
         return self.changed.update(self.start.changed(tensor, wait=wait))
 

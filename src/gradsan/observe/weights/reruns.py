@@ -1,6 +1,6 @@
 """Once a node is seen to run twice, compares the leaves under it from call to call."""
 
-from gradsan._torch import nodes
+from gradsan._torch import nodes, tensor_info
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Call
 from gradsan.model.graph import VIEW_OPS, op_of
@@ -51,7 +51,7 @@ class Reruns:
             del by_call[index]
         if before is None:
             return False
-        was_written = before.version != nodes.version(tensor)
+        was_written = before.version != tensor_info.version(tensor)
         answer = before.changed(tensor, wait=self._may_wait or was_written)
         if answer.value is None:
             if not self._unanswered and call.step < _LAST_STEP_TO_HURRY:

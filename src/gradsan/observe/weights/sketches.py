@@ -2,7 +2,7 @@
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.trial import Sketch
 
 _FOLDS = 11
@@ -12,7 +12,7 @@ _FOLDS = 11
 def sketch(tensor: torch.Tensor) -> Sketch:
     values = tensor.detach()
     values = values.to_dense() if values.is_sparse else values
-    if not nodes.has_plain_data(values):
+    if not tensor_info.has_plain_data(values):
         return Sketch()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     flat = (values if values.dtype == torch.float64 else values.float()).reshape(-1)

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import Parameter
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.graph import Leaf
 from gradsan.model.history import History
 from gradsan.model.leaves import LeafState
@@ -39,7 +39,7 @@ class LeafStates:
         if record is None:
             return leaf
         leaf.moved = record.has_moved or bool(record.has_changed(tensor, wait=wait))
-        if record.last_walk is not None and record.walked_version != nodes.version(tensor):
+        if record.last_walk is not None and record.walked_version != tensor_info.version(tensor):
             leaf.written_after = record.last_walk
         return leaf
 
@@ -61,7 +61,7 @@ class LeafStates:
             if is_stepped and record and record.first_call and record.changed.value:
                 # Nearly every weight of a healthy run is known to train, and needs no look.
                 changed = has_gradient = True
-            elif tensor.is_leaf and nodes.has_plain_data(tensor):
+            elif tensor.is_leaf and tensor_info.has_plain_data(tensor):
                 record = record or self._records.of(tensor)
                 changed = self._has_changed(tensor, record, is_stepped=is_stepped, wait=wait)
                 has_gradient = True if changed else self._has_gradient(tensor, record, wait=wait)

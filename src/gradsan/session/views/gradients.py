@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.optim import Optimizer
 
-from gradsan._torch import nodes
+from gradsan._torch import hiding, tensor_info
 from gradsan._torch.optimizers import parameters_of
 from gradsan.kinds.interface import Context, Verdict
 from gradsan.model.codec import encode
@@ -82,7 +82,7 @@ class GradientView(View):
             self.session.log.notice(
                 "gradients are not read while several threads train, since that could crash"
             )
-        elif nodes.is_capturing():
+        elif tensor_info.is_capturing():
             self.session.log.notice(
                 "gradients are not read while a CUDA graph is captured or replayed"
             )
@@ -156,7 +156,7 @@ class GradientView(View):
         if sample is None or not self._may_read():
             return
         try:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 for parameter in parameters_of(optimizer):
                     self._check_before_step(parameter, sample.evidence)
         except Exception:

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from gradsan._torch import calls, compiler, nodes, optimizers, scaling
+from gradsan._torch import calls, compiler, hiding, nodes, optimizers, scaling
 from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan._torch.optimizers import parameters_of
 from gradsan.model.trial import FIRST_STEPS, STRIDE, Measure, Sketch
@@ -68,7 +68,7 @@ class Measuring:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         try:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 yield
         except Exception:
             self.fault("measuring gradients")

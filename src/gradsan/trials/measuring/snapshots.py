@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import compiler, nodes
+from gradsan._torch import compiler, hiding, nodes
 from gradsan._torch.patches import replace
 from gradsan.model.trial import STRIDE, Snapshot, Value
 from gradsan.observe import stacks
@@ -101,7 +101,7 @@ class Snapshots:
         ):
             return {}
         try:
-            with nodes.unobserved():
+            with hiding.unobserved():
                 return values.of_program(stacks.users_frames(sys._getframe()), self.trained)  # noqa: SLF001
         except Exception:
             self.fault("measuring the program's state")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradsan._torch import nodes
+from gradsan._torch import tensor_info
 from gradsan.model.trial import Sketch, Value
 from gradsan.observe.heap.members import is_a
 from gradsan.observe.weights.sketches import is_coarse, sketch
@@ -43,7 +43,9 @@ def _gradients(held: list[Found]) -> dict[int, torch.Tensor]:
     gradients = {}
     for found in held:
         tensor = found.value
-        is_leaf = is_a(tensor, torch.Tensor) and nodes.base_of(tensor) is tensor and tensor.is_leaf
+        is_leaf = (
+            is_a(tensor, torch.Tensor) and tensor_info.base_of(tensor) is tensor and tensor.is_leaf
+        )
         if is_leaf and tensor.grad is not None:
             gradients[id(tensor.grad)] = tensor.grad
     return gradients
@@ -56,7 +58,7 @@ def _global_generators() -> dict[str, Value]:
     }
     if numpy_random := sys.modules.get("numpy.random"):
         states["NumPy"] = numpy_random.get_state(legacy=False)
-    if torch.cuda.is_initialized() and not nodes.is_capturing():
+    if torch.cuda.is_initialized() and not tensor_info.is_capturing():
         for i, state in enumerate(torch.cuda.get_rng_state_all()):
             states[f"cuda:{i}"] = state.tolist()
     return {f"the random generator of {owner}": _digest(state) for owner, state in states.items()}
@@ -85,14 +87,16 @@ def _measure(found: Found) -> Value | None:
 
 
 def _of_tensor(tensor: torch.Tensor, sort: str) -> Value | None:
-    local = nodes.local_values(tensor)
+    local = tensor_info.local_values(tensor)
     if local is None or local.is_quantized:
         return None
     sample = _sample(
         local.detach(), _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS
     )
     is_rounded = local.is_floating_point() and is_coarse(local)
-    return Value(sort, _finite_sketch(sample), local.numel(), is_rounded, nodes.version(local))
+    return Value(
+        sort, _finite_sketch(sample), local.numel(), is_rounded, tensor_info.version(local)
+    )
 
 
 def _of_array(array: Any, sort: str) -> Value:

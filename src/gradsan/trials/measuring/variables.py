@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradsan._torch import nodes
+from gradsan._torch import module_state
 from gradsan.observe.heap.members import (
     ATOMS,
     attributes,
@@ -121,16 +121,16 @@ def _parts(owner: Found) -> list[Found]:
 
 def _parts_of_module(owner: Found) -> Iterator[Found]:
     held = attributes(owner.value)
-    buffers = nodes.buffer_names(held)
+    buffers = module_state.buffer_names(held)
     is_users = is_users_class(type(owner.value))
-    for name, item in nodes.module_members(held):
+    for name, item in module_state.module_members(held):
         if is_a(item, Parameter):
             sort = "parameter"
         elif name in buffers:
             sort = "buffer"
         elif name == "training":
             sort = "mode"
-        elif not nodes.is_hook_table(name) and _may_matter(item, with_numbers=is_users):
+        elif not module_state.is_hook_table(name) and _may_matter(item, with_numbers=is_users):
             sort = "variable"
         else:
             continue
