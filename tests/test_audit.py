@@ -455,7 +455,7 @@ def test_a_leak_is_told_alike_from_a_sample_of_its_steps(backward, stored, watch
         return next(finding for finding in findings if finding.kind == "graph-leak")
 
     whole = leak()
-    monkeypatch.setattr(held_graphs, "_LARGE_STEP", 10)
+    monkeypatch.setattr(held_graphs, "_NODES_OF_LARGE_STEP", 10)
     sampled = leak()
     assert (sampled.message, sampled.origin.line) == (whole.message, whole.origin.line)
     exact_bytes = whole.figures.pop("bytes_per_step")
