@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ with contextlib.suppress(ImportError):  # `make test-gpu` does without it
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Hides what earlier tests left, so that neither the collector nor gradsan's searches of the heap go through it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

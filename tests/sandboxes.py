@@ -25,13 +25,17 @@ WITH_MOUNTS = ["mounts", "unprivileged", "without-seccomp"]
 
 
 @functools.cache
+def strongest():
+    return probing.strongest(allows_network=False)
+
+
+@functools.cache
 def is_available(layer):
     if sys.platform != "linux":
         return False
     if layer == "unprivileged" and not (shutil.which("unshare") and subprocess.call([*UNPRIVILEGED, "true"]) == 0):
         return False
-    strongest = probing.strongest(allows_network=False)
-    return strongest.has_own_network if layer in WITH_MOUNTS else strongest.has_filter
+    return strongest().has_own_network if layer in WITH_MOUNTS else strongest().has_filter
 
 
 def command(layer, *arguments):

@@ -93,11 +93,11 @@ def results(printed):
     return [line for line in printed.splitlines() if line.startswith("result")]
 
 
-def python(*arguments, cwd, env=None, **options):
+def python(*arguments, cwd, env=None, text=True, run_process=subprocess.run, **options):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
-    options.setdefault("input", "")
+    options.setdefault("input", "" if text else b"")
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600, **options)
+    return run_process(command, cwd=cwd, env=environment, capture_output=True, text=text, timeout=600, **options)
 
 
 def cli(*arguments, cwd, **options):

@@ -6,6 +6,7 @@ import re
 import agreement
 import pytest
 
+import forked
 import known
 import support
 from gradsan._torch import nodes, saves
@@ -49,7 +50,7 @@ def test_the_findings_are_the_known_answer(name, tmp_path):
 def test_correct_program_is_quiet_and_unchanged(name, tmp_path):
     path = known.copy_correct(name, tmp_path)
     if name in IN_SUBPROCESS:
-        plain, (done, report) = support.python("main.py", cwd=tmp_path), support.run("main.py", cwd=tmp_path)
+        plain, (done, report) = forked.python("main.py", cwd=tmp_path), forked.run("main.py", cwd=tmp_path)
         assert (done.returncode, report["findings"], report["notices"]) == (plain.returncode, [], [])
         assert support.results(done.stdout) == support.results(plain.stdout) != []
     else:
@@ -64,7 +65,9 @@ def test_printed_report(name, tmp_path):
     """UPDATE_SNAPSHOTS=1 writes them anew."""
     known.copy(name, tmp_path)
     flags = ["--nan"] if EXPECTED[name]["kind"] == "nan-gradient" else []
-    stderr = support.cli("run", *flags, "main.py", cwd=tmp_path).stderr
+    # Its finding is shown while it still runs, and a fork would end too soon for that.
+    cli = support.cli if name == "siamese_signatures" else forked.cli
+    stderr = cli("run", *flags, "main.py", cwd=tmp_path).stderr
     # On a busy machine the program's own traceback or warning can come after a finding, which is then recalled.
     findings = re.findall(r"^(?:error|warning)\[[^\n]*\n\n.*?^  more: [^\n]*\n\n", stderr, re.MULTILINE | re.DOTALL)
     report = "".join(findings) + stderr.splitlines(keepends=True)[-1]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import forked
 import support
 from gradsan.compare import baselines, command_lines, revisions
 from gradsan.model.errors import UsageError
@@ -56,7 +57,7 @@ def two_ranks(way=""):
 
 
 def compare(folder, *arguments):
-    done = support.cli("compare", "--json", "report.json", *arguments, cwd=folder)
+    done = forked.cli("compare", "--json", "report.json", *arguments, cwd=folder)
     found = json.loads((folder / "report.json").read_text())["comparison"]
     assert done.returncode == {True: 0, False: 1, None: 2}[found["same"]], done.stderr
     return found
@@ -66,6 +67,7 @@ def compare(folder, *arguments):
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     support.write(folder, TRAINING)
+    # A new interpreter records the baseline, so the forks that are compared with it are held to one.
     done = support.cli("compare", "--updates", "4", "--save", "base.json", one(), cwd=folder)
     assert (done.returncode, "saved 4 updates to base.json" in done.stderr) == (0, True), done.stderr
     return folder
@@ -89,7 +91,7 @@ def test_a_bug_is_found_beside_compiled_code(project):
     assert found["parameters"] == ["0.weight", "0.bias", "3.weight", "3.bias"]
     assert found["origin"]["line"] == support.line_of(project / "main.py", "# bug")
     assert (project / "report.html").read_text().count('class="far"') >= 4
-    again = support.cli("report", "report.json", cwd=project)
+    again = forked.cli("report", "report.json", cwd=project)
     assert "different: the loss and the gradients differ in update 1" in again.stderr
 
 
@@ -185,7 +187,7 @@ def test_against_a_revision(tmp_path, monkeypatch):
     assert found["lines"][1]["site"]["file"] == str(package / "old.py")
     (tmp_path / "report.json").unlink()
     assert git("status", "--porcelain") == before
-    done = support.cli("compare", "--against", "nowhere", "main.py", cwd=tmp_path)
+    done = forked.cli("compare", "--against", "nowhere", "main.py", cwd=tmp_path)
     assert (done.returncode, "git knows no revision 'nowhere'" in done.stderr) == (2, True)
 
 
@@ -239,7 +241,7 @@ def test_a_baseline_may_be_saved_again_by_an_editor(project, tmp_path, encoding)
     ],
 )
 def test_bad_arguments_get_one_line(project, arguments, complaint):
-    done = support.cli("compare", *arguments, cwd=project)
+    done = forked.cli("compare", *arguments, cwd=project)
     assert (done.returncode, complaint in done.stderr, done.stderr.count("\n")) == (2, True, 1), done.stderr
 
 

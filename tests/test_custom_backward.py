@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import support
 
 FUNCTION = """
@@ -80,7 +81,7 @@ def test_a_wrong_number_or_shape_needs_no_flag(backward, words, watched, line):
 
 def test_the_flag_reaches_the_program(tmp_path):
     support.write(tmp_path, FUNCTION.format("x * w", "None, g * w, None"))
-    assert support.run("--verify", "main.py", cwd=tmp_path)[1]["findings"][0]["kind"] == "wrong-backward"
+    assert forked.run("--verify", "main.py", cwd=tmp_path)[1]["findings"][0]["kind"] == "wrong-backward"
 
 
 REGION = """
@@ -148,5 +149,5 @@ def test_verify_also_checks_a_function_inside_compiled_code(tmp_path):
         compiled(torch.randn(3, requires_grad=True)).backward()
     """
     support.write(tmp_path, source)
-    _, report = support.run("--verify", "main.py", cwd=tmp_path)
+    _, report = forked.run("--verify", "main.py", cwd=tmp_path)
     assert [finding["kind"] for finding in report["findings"]] == ["wrong-backward"]

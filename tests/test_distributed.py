@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import forked
 import support
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
@@ -61,25 +62,25 @@ def summary(report):
     return [(finding["kind"], finding["names"][0], finding["ranks"]) for finding in report["findings"]]
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_a_fault_on_all_ranks_is_one_finding(wrapper, tmp_path):
+@pytest.mark.parametrize(("wrapper", "run"), [("ddp", support.run), ("fsdp", forked.run)], ids=["ddp", "fsdp"])
+def test_a_fault_on_all_ranks_is_one_finding(wrapper, run, tmp_path):
     support.write(tmp_path, TRAIN)
-    done, report = support.run(*torchrun("--nproc-per-node", 2), "main.py", wrapper, cwd=tmp_path, env={"FAULTY": "01"})
+    done, report = run(*torchrun("--nproc-per-node", 2), "main.py", wrapper, cwd=tmp_path, env={"FAULTY": "01"})
     assert (summary(report), report["notices"]) == ([("carried-state", "self.state", [0, 1])], [])
     assert "On ranks 0 and 1." in done.stderr
 
 
 def test_a_fault_on_one_spawned_rank_names_it(tmp_path):
     support.write(tmp_path, TRAIN)
-    _, report = support.run("main.py", "ddp", cwd=tmp_path, env={"FAULTY": "1"})
+    _, report = forked.run("main.py", "ddp", cwd=tmp_path, env={"FAULTY": "1"})
     assert summary(report) == [("carried-state", "self.state", [1])]
 
 
 def test_sharded_training_is_quiet_and_unchanged(tmp_path):
     support.write(tmp_path, TRAIN)
-    done, report = support.run("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
+    done, report = forked.run("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
     assert (done.returncode, report["findings"], report["notices"], report["backward_calls"]) == (0, [], [], 140)
-    plain = support.python("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
+    plain = forked.python("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
     assert support.results(done.stdout) == support.results(plain.stdout) != []
 
 
@@ -87,8 +88,8 @@ def test_the_reports_of_two_machines_merge(tmp_path):
     for rank, name in enumerate("ab"):
         (tmp_path / name).mkdir()
         support.write(tmp_path / name, support.CARRIED)
-        support.run("main.py", cwd=tmp_path / name, env={"RANK": str(rank)})
-    done = support.cli("report", "a/report.json", "b/report.json", cwd=tmp_path)
+        forked.run("main.py", cwd=tmp_path / name, env={"RANK": str(rank)})
+    done = forked.cli("report", "a/report.json", "b/report.json", cwd=tmp_path)
     assert done.stderr.count("error[carried-state]") == 1 and "On ranks 0 and 1." in done.stderr
 
 
@@ -110,7 +111,7 @@ def test_accelerate_launch(tmp_path):
     support.write(tmp_path, LEAK)
     # Its launcher starts several processes only with its multi-GPU flag, which the CPU then stands in for.
     launch = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    _, report = support.run("--", "accelerate", "launch", *launch, "main.py", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    _, report = forked.run("--", "accelerate", "launch", *launch, "main.py", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert summary(report) == [("graph-leak", "history", [0, 1])]
 
 
@@ -136,7 +137,7 @@ LIGHTNING = """
 def test_lightnings_ddp(tmp_path):
     pytest.importorskip("lightning")
     support.write(tmp_path, LIGHTNING)
-    assert summary(support.run("main.py", cwd=tmp_path)[1]) == [("graph-leak", "self.losses", [0, 1])]
+    assert summary(forked.run("main.py", cwd=tmp_path)[1]) == [("graph-leak", "self.losses", [0, 1])]
 
 
 def test_keep_works_under_ddp(tmp_path):
@@ -159,5 +160,5 @@ def test_keep_works_under_ddp(tmp_path):
         if __name__ == "__main__":
             torch.multiprocessing.spawn(train, (f"file://{os.getcwd()}/store",), nprocs=2)
     """
-    done = support.python(support.write(tmp_path, source), cwd=tmp_path)
+    done = forked.python(support.write(tmp_path, source), cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+import forked
 import support
 from gradsan.launch import config
 
@@ -27,7 +28,7 @@ def pages_with(language):
 def test_python(page, tmp_path):
     source = "\n".join(blocks(page, "python"))
     arguments = ["-m", "pytest", "--gradsan"] if "def test_" in source else []
-    done = support.python(*arguments, support.write(tmp_path, source, "test_page.py", prelude=""), cwd=tmp_path)
+    done = forked.python(*arguments, support.write(tmp_path, source, "test_page.py", prelude=""), cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -38,7 +39,7 @@ def test_commands(page, tmp_path):
         shutil.copy(ROOT / "examples" / name, tmp_path)
     for example in "".join(blocks(page, "console")).split("$ gradsan ")[1:]:
         command, *shown = example.splitlines()
-        done = support.cli(*shlex.split(command, comments=True), cwd=tmp_path)
+        done = forked.cli(*shlex.split(command, comments=True), cwd=tmp_path)
         fails = command.startswith("run ")  # the status is the program's, and the example fails on purpose
         differs = any(line.startswith("different: ") for line in shown)
         assert done.returncode == (fails or differs), done.stderr

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import forked
 import support
 
 
@@ -102,7 +103,7 @@ def test_sarif_has_the_events_as_a_flow_and_an_edit_that_mends_the_program(tmp_p
     path = support.write(
         tmp_path, support.CARRIED.replace("state = cell(x, state)", "状态 = state = cell(x, state)"), "a b.py"
     )
-    done = support.cli(
+    done = forked.cli(
         "run",
         "--format",
         "concise",

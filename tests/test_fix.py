@@ -10,6 +10,7 @@ import sys
 import mistakes
 import pytest
 
+import forked
 import support
 from gradsan._torch import saves
 from gradsan.fix.rewrite.patches import apply
@@ -118,8 +119,7 @@ def test_a_mistake_is_edited_into_the_correct_programs_result(name, tmp_path):
 
 
 def fix(*arguments, cwd):
-    command = [sys.executable, "-m", "gradsan", "fix", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, timeout=600)
+    return forked.cli("fix", *arguments, cwd=cwd, text=False)
 
 
 def test_the_diff_applies_and_write_keeps_the_files_form(tmp_path):
@@ -263,7 +263,7 @@ def test_an_edit_leaves_the_programs_other_modes_working(tmp_path):
     support.write(tmp_path, MODES.replace("RIGHT", "pass"))
     assert fix("--write", "main.py", "lstm", cwd=tmp_path).returncode == 0
     for mode in ("lstm", "gru", "mlp"):
-        ours, theirs = (support.python(name, mode, cwd=tmp_path).stdout for name in ("main.py", "right.py"))
+        ours, theirs = (forked.python(name, mode, cwd=tmp_path).stdout for name in ("main.py", "right.py"))
         assert ours == theirs != ""
 
 

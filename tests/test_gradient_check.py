@@ -4,12 +4,13 @@ import sys
 
 import pytest
 
+import forked
+import sandboxes
 import support
 from gradsan.fix.usable import unusable
 from gradsan.launch.config import Config
 from gradsan.trials.baseline import Baseline
 from gradsan.trials.runner import Runner
-from gradsan.trials.sandbox import probing
 
 HEALTHY = """
     import sys
@@ -26,9 +27,15 @@ HEALTHY = """
 SHARED = HEALTHY.replace("(first + second).backward()", "first.backward(); second.backward()")
 
 
-def checker(folder, source):
+class ForkedRunner(Runner):
+    def run(self, *arguments, **options):
+        return forked.call(Runner(**vars(self)).run, *arguments, **options)
+
+
+def checker(folder, source, runner_class=ForkedRunner):
     path = support.write(folder, source)
-    runner = Runner([sys.executable, str(path)], Config(), 100, 300, probing.strongest(allows_network=False), id)
+    containment = sandboxes.strongest()
+    runner = runner_class([sys.executable, str(path)], Config(), 100, 300, containment, on_step=id, on_refusal=id)
     baseline = Baseline(runner, {}, runner.run({}), id)
 
     def check(old, new, changes):

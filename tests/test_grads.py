@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import forked
 import gradsan
 import support
 from gradsan._torch import nodes
@@ -64,7 +65,7 @@ LOOPS = {
 
 def grads_of(source, folder, *options):
     support.write(folder, source)
-    done = support.cli("grads", "--json", "report.json", *options, "main.py", cwd=folder)
+    done = forked.cli("grads", "--json", "report.json", *options, "main.py", cwd=folder)
     report = json.loads((folder / "report.json").read_text())
     assert (done.returncode, report["notices"]) == (0, [])
     return done, report["gradients"]
@@ -73,7 +74,7 @@ def grads_of(source, folder, *options):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_the_table_has_the_plain_runs_gradients_in_forward_order_with_reasons(loop, tmp_path):
     done, found = grads_of(MODEL + LOOPS[loop] + "print(json.dumps(told))", tmp_path)
-    assert done.stdout == support.python("main.py", cwd=tmp_path).stdout
+    assert done.stdout == forked.python("main.py", cwd=tmp_path).stdout
     told, rows = json.loads(done.stdout), {row["name"]: row for row in found["rows"]}
     assert [sample["step"] for sample in found["samples"]] == [*range(1, 11), 12, 15, 18, 22, 27, 33]
     for sample in found["samples"]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import gradsan
 import support
 from gradsan.session.findings import MOST_FINDINGS
@@ -33,18 +34,18 @@ def training(steps, extra="nn.ModuleList", cut=""):
 def test_a_crash_is_said_first_in_every_form(ending, tmp_path, line):
     imports = "import sys\nfrom multiprocessing import get_context\nProcess = get_context('fork').Process\n"
     support.write(tmp_path, f"{training(30)}    {ending}", prelude=support.PRELUDE + imports)
-    done, report = support.run("--html", "page.html", "main.py", cwd=tmp_path)
+    done, report = forked.run("--html", "page.html", "main.py", cwd=tmp_path)
     words = f"the run crashed at main.py:{line('# here')} with ValueError: invalid literal"
     assert (done.returncode, report["crash"]["error"][:10], report["findings"]) == (1, "ValueError", [])
     assert words in done.stderr.splitlines()[-2] and "no findings in the part that was checked" in done.stderr
     assert words in (tmp_path / "page.html").read_text("utf-8")
-    assert words in support.cli("report", "report.json", cwd=tmp_path).stderr.splitlines()[0]
+    assert words in forked.cli("report", "report.json", cwd=tmp_path).stderr.splitlines()[0]
 
 
 @pytest.mark.parametrize(("steps", "kinds"), [(5, ["graph-leak", "needless-retain"]), (20, [])])
 def test_a_short_run_names_what_it_cannot_rule_out(steps, kinds, tmp_path):
     path = support.write(tmp_path, training(steps))
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     with gradsan.watch() as watch:
         support.execute(path)
     assert report["too_short_for"] == watch.too_short_for == kinds
@@ -61,7 +62,7 @@ def test_a_short_run_decides_what_it_can(steps, fault, name, watched):
 def test_the_cap_is_said_and_keeps_the_error_that_ends_the_run(tmp_path):
     reads = "(torch.ones(1, requires_grad=True) * 2).grad\n" * (MOST_FINDINGS + 1)
     support.write(tmp_path, f"{reads}torch.ones(1, requires_grad=True).numpy()")
-    _, report = support.run("main.py", cwd=tmp_path)
+    _, report = forked.run("main.py", cwd=tmp_path)
     assert (report["findings"][0]["kind"], len(report["findings"])) == ("forbidden-operation", MOST_FINDINGS + 1)
     assert report["notices"] == [f"only the first {MOST_FINDINGS} warnings are reported"]
 
@@ -81,6 +82,6 @@ def test_pytest_says_what_was_not_checked(tmp_path):
             weight.add_(1)
     """
     path = support.write(tmp_path, source, "test_it.py")
-    printed = support.python("-m", "pytest", "--gradsan", path, cwd=tmp_path).stdout
+    printed = forked.python("-m", "pytest", "--gradsan", path, cwd=tmp_path).stdout
     assert "gradsan: 1 test took too few steps to rule out graph-leak" in printed
     assert "test_unwatched, stopped watching" in printed and "error[forbidden-operation]: `weight`" in printed

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import forked
 import gradsan
 import support
 from networks import Decoder, ResNet, Unrolled, loss_of, saved_by_module
@@ -141,8 +142,8 @@ TRAINING = """
 
 def test_the_command_finds_the_peak_and_what_grows(tmp_path):
     support.write(tmp_path, TRAINING)
-    done = support.cli("memory", "--json", "report.json", "main.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, support.python("main.py", cwd=tmp_path).stdout)
+    done = forked.cli("memory", "--json", "report.json", "main.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, forked.python("main.py", cwd=tmp_path).stdout)
     memory = json.loads((tmp_path / "report.json").read_text())["memory"]
     assert (memory["step"], memory["saved_bytes"]) == (23, 4 * 64 * (4 + 256 + 256))
     assert {row["name"]: row["bytes"] for row in memory["by_module"]} == {
@@ -155,12 +156,12 @@ def test_the_command_finds_the_peak_and_what_grows(tmp_path):
     assert memory["optimizer_bytes"] == 2 * weights + 4 * 4
     assert (memory["outliving"][0]["name"], memory["outliving"][0]["bytes_per_step"]) == ("outputs", 8192)
     assert "grows by 8.0 KiB a step" in done.stderr
-    assert "loss = y.exp().mean()" in support.cli("report", "report.json", cwd=tmp_path).stderr
+    assert "loss = y.exp().mean()" in forked.cli("report", "report.json", cwd=tmp_path).stderr
 
 
 def test_steps_stops_the_program_and_says_so(tmp_path):
     support.write(tmp_path, TRAINING)
-    done = support.cli("memory", "--steps", "3", "--html", "page.html", "main.py", cwd=tmp_path)
+    done = forked.cli("memory", "--steps", "3", "--html", "page.html", "main.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "") and "16.1 KiB for backward" in done.stderr
     for shown in (done.stderr, (tmp_path / "page.html").read_text("utf-8")):
         assert "--steps stopped the program after 3 steps" in shown and "watched 3 backward calls" in shown
@@ -175,7 +176,7 @@ def test_an_out_of_memory_error_gets_the_top_lines(tmp_path):
         torch.empty(2**50)
     """
     support.write(tmp_path, source)
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     traceback = done.stderr[done.stderr.index("can't allocate memory") : done.stderr.index("the run crashed")]
     assert done.returncode == 1 and traceback.index("2.0 MiB") < traceback.index("large =") < traceback.index("small =")
     assert report["memory"]["saved_bytes"] == 2**21 + 40

@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import support
 
 
@@ -208,7 +209,7 @@ def test_a_late_fault_says_what_was_not_traced_and_the_flag_finds_it(fault, watc
 
 def test_the_trace_flag_reaches_the_program(tmp_path, line):
     support.write(tmp_path, LATE.format("if step == 650: hidden = hidden.detach()  # late"))
-    (finding,) = support.run("--trace", "main.py", cwd=tmp_path)[1]["findings"]
+    (finding,) = forked.run("--trace", "main.py", cwd=tmp_path)[1]["findings"]
     assert (finding["origin"]["line"], finding["evidence"]) == (line("# late"), "observed")
 
 

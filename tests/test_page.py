@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from torch import nn
 
+import forked
 import gradsan
 import support
 from known import copy
@@ -38,9 +39,9 @@ def opened(path, **options):
 def page_of(name, folder):
     """From the saved JSON alone."""
     program = copy(name, folder)
-    support.run("main.py", cwd=folder)
+    forked.run("main.py", cwd=folder)
     program.unlink()
-    assert support.cli("report", "report.json", "--html", "report.html", cwd=folder).returncode == 0
+    assert forked.cli("report", "report.json", "--html", "report.html", cwd=folder).returncode == 0
     return folder / "report.html"
 
 
@@ -101,7 +102,7 @@ def test_the_users_text_stays_text(tmp_path):
     comment = "  # " + " ".join(support.AWKWARD)
     source = support.CARRIED.replace("state", "状态").replace("cell(x, 状态)", "cell(x, 状态)" + comment)
     support.write(tmp_path, source, "<b>&.py")
-    done = support.cli("run", "--html", "report.html", "<b>&.py", cwd=tmp_path)
+    done = forked.cli("run", "--html", "report.html", "<b>&.py", cwd=tmp_path)
     assert comment in done.stderr[done.stderr.index("error[") :]
     with opened(tmp_path / "report.html") as page:
         page.locator("[data-view=main] .node.fault").click()
@@ -229,7 +230,7 @@ def test_the_replay_of_an_earlier_releases_report_ends_at_the_failure(tmp_path):
     ]
     finding = {"kind": "shared-graph", "message": "twice", "picture": {"boxes": boxes}}
     (tmp_path / "report.json").write_text(json.dumps({"schema": 1, "findings": [finding]}))
-    support.cli("report", "report.json", "--html", "report.html", cwd=tmp_path)
+    forked.cli("report", "report.json", "--html", "report.html", cwd=tmp_path)
     with opened(tmp_path / "report.html") as page:
         page.locator("[type=range]").press("End")
         assert page.inner_text("output").startswith("2 of 2: old cannot run") and is_seen(page.locator(".running"))
@@ -290,7 +291,7 @@ def test_the_overview_lists_the_findings_and_the_gradients_are_plotted(tmp_path)
         raise SystemExit(3)
     """
     support.write(tmp_path, source, "train.py")
-    support.cli("grads", "--html", "report.html", "train.py", "--lr", "1", cwd=tmp_path)
+    forked.cli("grads", "--html", "report.html", "train.py", "--lr", "1", cwd=tmp_path)
     with opened(tmp_path / "report.html") as page:
         assert "train.py --lr 1" in page.title() and "train.py --lr 1" in page.inner_text("nav")
         assert "ended with status 3 after 60 steps" in page.inner_text("nav")
@@ -302,7 +303,7 @@ def test_the_overview_lists_the_findings_and_the_gradients_are_plotted(tmp_path)
 def test_replay_marks_the_step_that_made_a_nan(tmp_path):
     source = "layer = nn.Linear(2, 2)\nroot = (layer(torch.ones(2)) * 0).sqrt()\nlayer(root).sum().backward()"
     support.write(tmp_path, source)
-    support.cli("run", "--nan", "--html", "report.html", "main.py", cwd=tmp_path)
+    forked.cli("run", "--nan", "--html", "report.html", "main.py", cwd=tmp_path)
     with opened(tmp_path / "report.html") as page:
         page.focus("[type=range]")
         for _ in range(2):

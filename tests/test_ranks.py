@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+import forked
 import support
 from gradsan.kinds import registry
 
@@ -48,7 +49,7 @@ def write(folder, body):
 
 def findings(folder, body):
     write(folder, body)
-    done, report = support.run("main.py", cwd=folder)
+    done, report = forked.run("main.py", cwd=folder)
     assert (done.returncode, report["notices"], report["rank_logs"]) == (0, [], []), done.stderr
     return report["findings"]
 
@@ -134,7 +135,7 @@ def test_the_reports_of_two_machines_are_compared(tmp_path):
     machines = [subprocess.Popen([*command, f"{rank}.json", "main.py", rank], cwd=tmp_path) for rank in "01"]
     assert [machine.wait() for machine in machines] == [0, 0]
     assert json.loads((tmp_path / "0.json").read_text())["findings"] == []
-    assert "warning[diverged-replicas]" in support.cli("report", "0.json", "1.json", cwd=tmp_path).stderr
+    assert "warning[diverged-replicas]" in forked.cli("report", "0.json", "1.json", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize(("number", "kinds"), [(0, ["diverged-replicas"]), (1, []), (2, [])])

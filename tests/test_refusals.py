@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import gradsan
 import support
 
@@ -39,7 +40,7 @@ def test_a_refusal_that_the_program_expects_is_none(made, refused, watched):
 
 def test_a_refusal_is_found_from_the_command_line(tmp_path):
     support.write(tmp_path, "def show():\n    out = nn.Linear(2, 2)(torch.ones(2))\n    return out.numpy()\nshow()")
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     assert [(one["names"][0], one["severity"]) for one in report["findings"]] == [("out", "error")]
     assert (done.returncode, report["crash"]["diagnosed"], "crashed" in done.stderr) == (1, True, False)
 

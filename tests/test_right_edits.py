@@ -2,6 +2,8 @@
 
 from test_gradient_check import checker
 
+from gradsan.trials.runner import Runner
+
 UNSTEADY = """
     import random, sys, time
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
@@ -59,7 +61,8 @@ LACKING = """
 
 
 def test_times_memory_and_rounding_are_no_harm(tmp_path):
-    for check in checker(tmp_path, UNSTEADY):
+    # In new interpreters, because forks of one process find the same bytes in `torch.empty`.
+    for check in checker(tmp_path, UNSTEADY, Runner):
         objection, lines = check("first.detach()", "first.item()", "nothing")
         assert objection is None and "steps 1 to 12 and at the end: same 6 parameters, 3 buffers" in lines
         # The bias before a batch norm has only rounding noise for a gradient, which Adam scales up.

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+import forked
 import gradsan
 import support
 from gradsan.report import storage
@@ -150,7 +151,7 @@ def test_a_private_name_that_is_gone_is_said_and_the_run_goes_on(name, tmp_path)
             loss.backward()
         print("finished")
     """
-    done = support.python(support.write(tmp_path, source), cwd=tmp_path)
+    done = forked.python(support.write(tmp_path, source), cwd=tmp_path)
     assert done.stdout == "finished\n" and name.rpartition(".")[2] in done.stderr
 
 
@@ -199,7 +200,7 @@ def test_the_form_of_the_source_changes_nothing(form, tmp_path):
 @pytest.mark.parametrize("change", ["os.remove(__file__)", "open(__file__, 'w').write('wrong = 1\\n' * 20)"])
 def test_missing_or_edited_source_gives_no_wrong_excerpt(change, tmp_path):
     support.write(tmp_path, support.CARRIED, prelude=f"{support.PRELUDE}import os\n{change}\n")
-    (finding,) = support.run("main.py", cwd=tmp_path)[1]["findings"]
+    (finding,) = forked.run("main.py", cwd=tmp_path)[1]["findings"]
     assert (finding["kind"], finding["names"][0], finding["origin"]["line"]) == ("carried-state", "state", 9)
     assert all(event["source"] in support.CARRIED for event in finding["events"])
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import forked
 import gradsan
 import support
 from gradsan._torch import saves
@@ -79,8 +80,8 @@ def test_graphs_are_no_leak_if_a_crash_comes_before_their_backward(tmp_path):
         assert not sys.argv[1:]
     """
     support.write(tmp_path, source, prelude="import sys\n" + support.PRELUDE)
-    assert support.run("main.py", "crash", cwd=tmp_path)[1]["findings"] == []
-    assert support.run("main.py", cwd=tmp_path)[1]["findings"][0]["names"] == ["terms"]
+    assert forked.run("main.py", "crash", cwd=tmp_path)[1]["findings"] == []
+    assert forked.run("main.py", cwd=tmp_path)[1]["findings"][0]["names"] == ["terms"]
 
 
 def test_needless_retain_gives_its_cost(watched):
@@ -119,9 +120,9 @@ def test_non_leaf_grad_is_found_with_warnings_off_and_leaves_them_as_they_were(t
         print(y.grad)
     """
     support.write(tmp_path, source)
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     assert [finding["names"][0] for finding in report["findings"]] == ["x", "y"]
-    assert done.stderr.count("UserWarning") == support.python("main.py", cwd=tmp_path).stderr.count("UserWarning") == 1
+    assert done.stderr.count("UserWarning") == forked.python("main.py", cwd=tmp_path).stderr.count("UserWarning") == 1
 
 
 def test_nan_is_opt_in_and_a_step_that_the_scaler_skips_is_none(watched):
@@ -143,7 +144,7 @@ def test_a_nan_of_the_forward_pass_is_traced_to_its_op(watched, tmp_path):
 
 def test_threads_that_train_at_once_do_not_crash_the_search(tmp_path):
     for _ in range(3):
-        done, report = support.run(support.CASES / "threaded_backward" / "main.py", cwd=tmp_path)
+        done, report = forked.run(support.CASES / "threaded_backward" / "main.py", cwd=tmp_path)
         assert (done.returncode, report["notices"]) == (0, [])
 
 
@@ -163,5 +164,5 @@ def test_a_leak_behind_the_backward_call_is_found_in_the_fewest_steps_that_are_s
             layer(x).sum().backward()
             kept.append(layer(x).exp())
     """
-    _, report = support.run(support.write(tmp_path, source), cwd=tmp_path)
+    _, report = forked.run(support.write(tmp_path, source), cwd=tmp_path)
     assert [finding["kind"] for finding in report["findings"]] == ["graph-leak"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import support
 from gradsan.observe.heap import holders
 
@@ -41,7 +42,7 @@ def test_the_losses_of_all_episodes_are_a_leak(watched):
 
 def test_a_trial_that_stops_inside_an_episode_has_nothing_to_fix(tmp_path):
     support.write(tmp_path, ACTOR_CRITIC.format(lengths=[60, 500], tail=""))
-    done = support.cli("fix", "--steps", "400", "main.py", cwd=tmp_path)
+    done = forked.cli("fix", "--steps", "400", "main.py", cwd=tmp_path)
     assert (done.returncode, "nothing to fix" in done.stderr) == (0, True)
 
 
@@ -62,7 +63,7 @@ LOOP = """
 def kinds_with_globals_alive(source, folder):
     """A small pile is looked for at the end, when the variables of a program that ran in this process are gone."""
     support.write(folder, source)
-    done, report = support.run("main.py", cwd=folder)
+    done, report = forked.run("main.py", cwd=folder)
     assert (done.returncode, report["notices"]) == (0, [])
     return [finding["kind"] for finding in report["findings"]]
 

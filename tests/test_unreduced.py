@@ -2,6 +2,7 @@
 
 import pytest
 
+import forked
 import support
 
 MODEL = """
@@ -59,7 +60,7 @@ RANKS = """
 
 def test_training_through_the_module_is_reported_on_both_ranks(tmp_path, line):
     support.write(tmp_path, MODEL.format("self.side(hidden)") + RANKS.format("train('module')"))
-    (finding,) = support.run("main.py", cwd=tmp_path)[1]["findings"]
+    (finding,) = forked.run("main.py", cwd=tmp_path)[1]["findings"]
     assert (finding["kind"], finding["origin"]["line"], finding["ranks"]) == (
         "unreduced-parameter",
         line("# call"),
@@ -70,12 +71,12 @@ def test_training_through_the_module_is_reported_on_both_ranks(tmp_path, line):
 def test_a_branch_that_one_rank_skips_names_that_rank(tmp_path):
     forward = "hidden if step == 2 and torch.distributed.get_rank() else self.side(hidden)"
     support.write(tmp_path, MODEL.format(forward) + RANKS.format("train()"))
-    (finding,) = support.run("main.py", cwd=tmp_path)[1]["findings"]
+    (finding,) = forked.run("main.py", cwd=tmp_path)[1]["findings"]
     assert finding["ranks"] == [1] and "on rank 1 for the gradient of `side.weight`" in finding["message"]
 
 
 def test_correct_uses_of_ddp_are_quiet(tmp_path):
     calls = "train(find_unused_parameters=True), train(static_graph=True), train('module', broadcast_buffers=False)"
     support.write(tmp_path, MODEL.format(CHECKPOINTED.format(False)) + RANKS.format(calls))
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     assert (done.returncode, report["findings"], report["notices"]) == (0, [], [])

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 
+import forked
 import gradsan
 import support
 from gradsan.fix.rewrite.patches import apply
@@ -99,5 +100,5 @@ def test_watched_functions_add_no_graph_and_no_break(tmp_path):
         print("result", graphs)
     """
     support.write(tmp_path, source)
-    plain, (done, report) = support.python("main.py", cwd=tmp_path), support.run("main.py", cwd=tmp_path)
+    plain, (done, report) = forked.python("main.py", cwd=tmp_path), forked.run("main.py", cwd=tmp_path)
     assert (done.stdout, report["notices"]) == (plain.stdout, []) and plain.returncode == 0

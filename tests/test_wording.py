@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from torch import nn
 
+import forked
 import support
 from gradsan.kinds import registry
 from gradsan.model.finding import KINDS, Crash, Finding, Report
@@ -16,7 +17,7 @@ from gradsan.report import page, sarif
 
 def test_a_long_message_is_marked_as_cut_and_shown_once(tmp_path):
     support.write(tmp_path, "raise ValueError('first ' + 'long ' * 300)")
-    _, report = support.run("--html", "page.html", "main.py", cwd=tmp_path)
+    _, report = forked.run("--html", "page.html", "main.py", cwd=tmp_path)
     assert report["crash"]["error"].endswith(" [...]")
     assert (tmp_path / "page.html").read_text("utf-8").count("ValueError: first") == 1
 
