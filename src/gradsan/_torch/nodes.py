@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from types import CodeType
 from typing import Any
 
@@ -23,10 +24,13 @@ CustomNode = torch.autograd.function.BackwardCFunction
 KNOWS_FORMS = hasattr(ACCUMULATE_GRAD, "_input_metadata")
 """Whether a node tells the shapes of its outputs, as it does from torch 2.5 on."""
 _PIN = "gradsan.next"
+_SHALLOW = 200
+"""So many nodes can die recursively on any stack. Pinning them would double what a graph that is kept costs."""
 _FLAT_OPS = ("Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc", "Gt", "Ge", "Lt", "Le", "Eq", "Ne")
 _MAY_BE_FLAT = frozenset(f"{op}Backward{overload}" for op in _FLAT_OPS for overload in (0, 1))
 _MAY_BE_FLAT |= {"SoftmaxBackward0", "LogSoftmaxBackward0", "DivBackward2", "DivBackward3"}
 _FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+_PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
 hidden_from_modes = torch._C.DisableTorchFunction
 
 
@@ -76,15 +80,30 @@ def walk(roots: Iterable[LiveNode], limit: int | None = None) -> dict[LiveNode, 
     """Numbers the nodes under the roots, breadth first; None if there are more than `limit`."""
     queue = list(dict.fromkeys(roots))
     numbers = {node: i for i, node in enumerate(queue)}
+    found_edges: list[tuple[tuple[LiveNode, int], ...]] = []
+    shared = set()
+    levels = level_end = 0
     for node in queue:
-        node.metadata[_PIN] = below = node.next_functions  # edges(), without the call
+        if len(found_edges) == level_end:
+            levels, level_end = levels + 1, len(queue)
+        found_edges.append(below := node.next_functions)
         for other, _ in below:
-            if other is not None and other not in numbers:
+            if other is None:
+                continue
+            if other not in numbers:
                 numbers[other] = len(queue)
                 queue.append(other)
+            elif type(other) is not ACCUMULATE_GRAD:
+                shared.add(other)
         if limit is not None and len(queue) > limit:
-            return None
-    return numbers
+            break
+    is_whole = limit is None or len(queue) <= limit
+    # A way down leaves the order of the levels only where it comes to a shared node.
+    greatest_depth = min(len(queue), levels * (len(shared) + 1))
+    if greatest_depth > _SHALLOW or not is_whole:
+        for node, below in zip(queue, found_edges, strict=False):
+            node.metadata[_PIN] = below  # as in edges()
+    return numbers if is_whole else None
 
 
 def sequence(node: LiveNode) -> int:
@@ -160,7 +179,9 @@ def node_of(value: Any) -> LiveNode | None:
         return value.grad_fn
     try:
         with torch.enable_grad():
-            is_plain_nested = value.is_nested and value.layout is torch.strided  # a Function cannot take one
+            is_plain_nested = (
+                value.is_nested and value.layout is torch.strided
+            )  # a Function cannot take one
             stand_in: Any = value.clone() if is_plain_nested else _Use.apply(value)  # type: ignore[no-untyped-call]
         return stand_in.grad_fn.next_functions[0][0]
     except (AttributeError, RuntimeError):  # a leaf of torch.func, or in inference mode
@@ -180,12 +201,29 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def gradient_stamps(leaves: Iterable[torch.Tensor]) -> dict[int, tuple[int, int] | None]:
+    """By the id of each leaf, the id and the version of its .grad. Other tensors are left out."""
+    stamps: dict[int, tuple[int, int] | None] = {}
+    for leaf in leaves:
+        if not leaf.is_leaf:
+            continue
+        gradient = leaf.grad
+        try:
+            stamps[id(leaf)] = None if gradient is None else (id(gradient), gradient._version)
+        except RuntimeError:  # it was made in inference mode
+            stamps[id(leaf)] = id(gradient), 0
+    return stamps
+
+
 def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
     """The identity and the size in bytes of the memory behind a tensor."""
     try:
         storage = tensor.untyped_storage()
         return storage._cdata, storage.nbytes()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return tensor._cdata, 0
 
 
@@ -193,7 +231,10 @@ def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Unlike a tensor, it can be referred to weakly without torch.utils.swap_tensors refusing the tensor."""
     try:
         return tensor.untyped_storage()
-    except (RuntimeError, NotImplementedError):  # sparse tensors and wrappers have none of their own
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have none of their own
         return None
 
 
@@ -202,10 +243,31 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
 
 
+def few_bytes_of(tensor: torch.Tensor, most: int) -> bytes | None:
+    """The values of a small, ordinary tensor in the CPU's memory, for a fraction of what any op on it costs."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
+        return None
+    try:
+        memory = tensor.untyped_storage()
+        size = tensor.nbytes
+        if not 0 < size <= most or not memory.nbytes() or tensor.is_neg():
+            return None
+        values = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+        address = values.data_ptr()
+    except (
+        RuntimeError,
+        NotImplementedError,
+    ):  # sparse tensors and wrappers have no memory of their own
+        return None
+    return ctypes.string_at(address, size) if address else None
+
+
 def allows_tf32(*, cudnn: bool) -> bool:
     """Once a program has used the newer of PyTorch's two settings, reading the older one raises."""
     try:
-        return bool(torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32)
+        return bool(
+            torch.backends.cudnn.allow_tf32 if cudnn else torch.backends.cuda.matmul.allow_tf32
+        )
     except RuntimeError:
         return True
 
@@ -217,9 +279,11 @@ def is_capturing() -> bool:
 
 def has_plain_data(tensor: torch.Tensor) -> bool:
     """Whether the values can be read. Reading a sharded parameter whose memory was given back crashes."""
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # a read would join the CUDA graph, or spoil it
+    if (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):  # a read would join the CUDA graph, or spoil it
         return False
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
     return plain and not tensor.is_meta and not tensor.is_nested and storage_of(tensor)[1] > 0
 
 
@@ -227,7 +291,11 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """The values that this process holds, if they can be read: of a DTensor, its shard."""
     if tensor is None:
         return None
-    is_sharded = any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)  # importing it takes seconds
+    if type(tensor) in _PLAIN_TYPES:
+        return tensor if has_plain_data(tensor) else None
+    is_sharded = any(
+        kind.__name__ == "DTensor" for kind in type(tensor).__mro__
+    )  # importing it takes seconds
     local: torch.Tensor = tensor._local_tensor if is_sharded else tensor  # type: ignore[attr-defined]
     return local if has_plain_data(local) else None
 
@@ -237,7 +305,12 @@ def is_finite_loss(loss: object) -> bool:
 
     This runs in every step. item() would cost three times as much, and show in the user's modes and profiles.
     """
-    if type(loss) is not torch.Tensor or torch._C._len_torch_function_stack() or not loss.is_cpu or loss.ndim:
+    if (
+        type(loss) is not torch.Tensor
+        or torch._C._len_torch_function_stack()
+        or not loss.is_cpu
+        or loss.ndim
+    ):
         return True
     number = _FLOATS.get(loss.dtype)
     address = loss.data_ptr() if number else 0
@@ -251,17 +324,31 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 def outputs_on_context(node: LiveNode) -> list[str]:
     """The attributes of a custom Function's ctx that hold its own outputs."""
     stored = vars(node) if isinstance(node, CustomNode) else {}
-    return [name for name, value in stored.items() if isinstance(value, torch.Tensor) and value.grad_fn is node]
+    return [
+        name
+        for name, value in stored.items()
+        if isinstance(value, torch.Tensor) and value.grad_fn is node
+    ]
 
 
 def forward_code(node: LiveNode) -> CodeType | None:
     function = node._forward_cls
     has_setup = function.setup_context is not torch.autograd.Function.setup_context
-    return getattr(inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None)
+    return getattr(
+        inspect.unwrap(function.setup_context if has_setup else function.forward), "__code__", None
+    )
 
 
 def function_of(node: LiveNode) -> type[torch.autograd.Function] | None:
     return node._forward_cls if isinstance(node, CustomNode) else None  # type: ignore[attr-defined]
+
+
+def has_foreign_functions() -> bool:
+    """Whether anything but PyTorch and gradsan has defined a custom Function."""
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return any(not str(kind.__module__).startswith(("torch.", "gradsan.")) for kind in kinds)
 
 
 def python_tensors() -> list[torch.Tensor]:
@@ -270,7 +357,9 @@ def python_tensors() -> list[torch.Tensor]:
     for kind in kinds:
         kinds += kind.__subclasses__()
     wanted = set(map(id, kinds))  # not every class can be hashed
-    return [value for value in gc.get_objects() if id(type(value)) in wanted]
+    everything = gc.get_objects()
+    is_tensor = map(wanted.__contains__, map(id, map(type, everything)))
+    return list(compress(everything, is_tensor))
 
 
 def running_node() -> LiveNode | None:
@@ -289,6 +378,14 @@ def is_hook_table(attribute: str) -> bool:
 
 def module_members(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
     """What a module with this `__dict__` holds, under the names that its user writes."""
-    groups = ("_parameters", "_buffers", "_modules")
-    members = [item for item in attributes.items() if item[0] not in groups]
-    return members + [item for group in groups for item in attributes.get(group, {}).items()]
+    own, layers = module_contents(attributes)
+    return [*own, *layers.items()]
+
+
+def module_contents(attributes: dict[str, Any]) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
+    """The same, with its layers apart."""
+    others = attributes.copy()
+    parameters = others.pop("_parameters", {})
+    buffers = others.pop("_buffers", {})
+    layers = others.pop("_modules", {})
+    return [*others.items(), *parameters.items(), *buffers.items()], layers

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from gradsan.model.events import Call
 from gradsan.model.finding import Finding
-from gradsan.model.held import Keeper
+from gradsan.model.held import HoldingVariable
 from gradsan.model.history import History
 from gradsan.model.leaves import Gradient, LeafState, Place, Reply, StaleNodes
 from gradsan.model.ranks import RankLog
@@ -47,11 +47,20 @@ class Context(Protocol):
     def scene(self, *, named: bool = True) -> Scene:
         """The graph of the backward call under way. Naming its nodes costs a search of the heap."""
 
+    def oldest_step(self) -> int | None:
+        """The earliest step that made a node of that graph, at far less cost. None if only `scene` can tell."""
+
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
         """Those that the call fills and those that optimizers hold. `wait` waits for a GPU's answers."""
 
     def gradients(self) -> dict[int, Gradient]:
         """Of the same leaves. It is empty if several threads train, since reading .grad could then crash."""
+
+    def stamps(self) -> dict[int, tuple[int, int] | None]:
+        """Only the `stamp` of each of those, which is quicker."""
+
+    def owners(self) -> dict[int, frozenset[int]]:
+        """The optimizers of each leaf that has any."""
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
         """Whether the .grad of any of them has an element that is not zero, now. The reply may be kept."""
@@ -71,11 +80,14 @@ class Context(Protocol):
     def live_steps(self, more_than: int = 0) -> int:
         """How many steps have nodes that are still alive. It may give 0, at no cost, for `more_than` or fewer."""
 
-    def keepers(self, *, thorough: bool) -> list[Keeper]:
+    def holding_variables(self, *, thorough: bool) -> list[HoldingVariable]:
         """The variables that hold graphs."""
 
-    def unnamed_keepers(self) -> list[Keeper]:
+    def unnamed_holding_variables(self) -> list[HoldingVariable]:
         """The living tensors with graphs, whoever holds them, by the line that made them."""
+
+    def has_custom_functions(self) -> bool:
+        """Whether the program, or a library other than PyTorch, has defined one."""
 
     def in_eval_mode(self) -> bool:
         """Whether nearly all of the modules at hand are."""

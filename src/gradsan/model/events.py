@@ -108,7 +108,17 @@ class GradModeOff(Traced):
     """The module that switched it off, unless the user's code did."""
 
 
-Reason = Literal["detach", "number", "rebuild", "discrete", "no-grad", "inference", "frozen", "gradient", "gather"]
+Reason = Literal[
+    "detach",
+    "number",
+    "rebuild",
+    "discrete",
+    "no-grad",
+    "inference",
+    "frozen",
+    "gradient",
+    "gather",
+]
 
 
 class Waypoint(NamedTuple):
@@ -281,7 +291,7 @@ class CustomFunction(NamedTuple):
     """Where its backward returns."""
 
 
-class Birth(NamedTuple):
+class NonFiniteOp(NamedTuple):
     """An op of the forward pass gave a NaN or an infinity."""
 
     stack: Stack
@@ -305,7 +315,7 @@ class NonFinite:
     operands: list[str]
     """The saved values at the first bad element."""
     in_forward: bool = False
-    birth: Birth | None = None
+    forward_op: NonFiniteOp | None = None
     is_inherited: bool = False
     """The node was given the value, or it is compiled or custom code, in which the op cannot be seen."""
     is_masked: bool = False

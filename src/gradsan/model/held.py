@@ -53,7 +53,11 @@ class HeldGraphs:
     def links(self) -> list[Node]:
         """The nodes that the variable has held in turn, if each is computed from the one before."""
         newest = self.newest
-        return [node for node in self.graph.below([newest]) if node.stack == newest.stack and node.name == newest.name]
+        return [
+            node
+            for node in self.graph.below([newest])
+            if node.stack == newest.stack and node.name == newest.name
+        ]
 
 
 @dataclass
@@ -65,7 +69,7 @@ class Fate:
     """Gives something true for as long as they are."""
 
 
-class Keeper(Protocol):
+class HoldingVariable(Protocol):
     """A variable that holds tensors with graphs. It is valid only during the hook that got it."""
 
     name: str

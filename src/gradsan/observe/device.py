@@ -37,7 +37,9 @@ class Answer:
     """A truth value, or a number from 0 to 127, that a device may still be working out. The CPU's is there at once."""
 
     def __init__(self, flag: torch.Tensor | bool, *, wait: bool = False) -> None:
-        self._slot = _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait else None
+        self._slot = (
+            _send(flag) if isinstance(flag, torch.Tensor) and is_remote(flag) and not wait else None
+        )
         self._number = int(flag) if self._slot is None else None
         self._process = os.getpid()  # a forked child does not inherit pinned memory
 
@@ -57,20 +59,28 @@ class Answer:
         return self._number
 
 
+YES, NO = Answer(True), Answer(False)
+
+
 class Question:
     """One that is asked again and again. Its value is the latest answer that has arrived."""
 
+    __slots__ = ("_unanswered", "value")
+
     def __init__(self) -> None:
         self.value: bool | None = None
-        self._unanswered: list[Answer] = []
+        self._unanswered: tuple[Answer, ...] = ()
 
     def update(self, answer: Answer) -> bool | None:
-        asked, self._unanswered = [*self._unanswered, answer], []
-        for one in asked:
+        unanswered = []
+        for one in (*self._unanswered, answer):
             if (value := one.value) is None:
-                self._unanswered.append(one)
+                unanswered.append(one)
             else:
                 self.value = value
-                self._unanswered.clear()  # they are older, and must not replace it
-        del self._unanswered[1:-1]  # the oldest stays, or a device that is always behind would never be heard
+                unanswered.clear()  # they are older, and must not replace it
+        del unanswered[
+            1:-1
+        ]  # the oldest stays, or a device that is always behind would never be heard
+        self._unanswered = tuple(unanswered)
         return self.value

@@ -35,10 +35,17 @@ Not reported, because one backward() then uses them all:
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.graph_leak import deciding, explaining
+from gradsan.imports import LazyModule
+from gradsan.kinds.graph_leak import deciding
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
 from gradsan.model.events import Call, CellEnd, LongForward
+
+if TYPE_CHECKING:
+    from gradsan.kinds.graph_leak import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.graph_leak.explaining")
 
 
 class GraphLeak(Detector):
@@ -75,6 +82,8 @@ class GraphLeak(Detector):
 def _verdicts(leaks: list[deciding.Leak], seen: Context) -> Iterable[Verdict]:
     for leak in leaks:
         if not leak.piles[0].unused:  # a graph that grows by a step also runs its old nodes again
-            yield from (Retraction(other) for other in seen.findings() if other.kind == "stale-graph")
+            yield from (
+                Retraction(other) for other in seen.findings() if other.kind == "stale-graph"
+            )
         finding = explaining.finding(leak, seen.history)
         yield Provisional(finding, leak.likely, leak.unless) if leak.unless else finding

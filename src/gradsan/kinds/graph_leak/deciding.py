@@ -13,7 +13,7 @@ from typing import Literal
 from gradsan.kinds.interface import Context
 from gradsan.model.events import Call
 from gradsan.model.graph import Node, State
-from gradsan.model.held import Fate, HeldGraphs, Keeper
+from gradsan.model.held import Fate, HeldGraphs, HoldingVariable
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
 
@@ -30,7 +30,7 @@ LARGE_NODES = 100_000
 _FEW = 3
 _LEVEL_ROUNDS = 4
 _LONGEST_WAIT = 64
-_COUNTED_PER_CALL = 256
+_COUNTED_PER_CALL = 64
 
 
 @dataclass
@@ -53,20 +53,37 @@ class AwaitedLines:
         self._looks: Counter[tuple[Stack, int]] = Counter()
 
     def learn_from(self, call: Call, seen: Context) -> None:
-        key = (call.stack, len(seen.history.last_made))  # a new line may have brought a new term into the loss
+        key = (
+            call.stack,
+            len(seen.history.last_made),
+        )  # a new line may have brought a new term into the loss
         if call.nested or self._looks[key] >= _FEW or seen.live_steps(CYCLE_STEPS) <= CYCLE_STEPS:
             return
         self._looks[key] += 1
+        if (seen.oldest_step() or 0) >= call.step - _FEW:
+            return
         graph = seen.scene(named=False).graph
-        old = [node for node in graph.nodes if not node.leaf and node.step and node.step < call.step - _FEW]
+        old = [
+            node
+            for node in graph.nodes
+            if not node.leaf and node.step and node.step < call.step - _FEW
+        ]
         self.lines.update(node.stack for node in old)
-        self.lines.difference_update(node.stack for node in old if node.ran_in)  # they run again, and did not wait
+        self.lines.difference_update(
+            node.stack for node in old if node.ran_in
+        )  # they run again, and did not wait
 
     def explain(self, held: HeldGraphs) -> bool:
         """Whether the pile is only what the last one or two such calls have used."""
         waited = [node for node in held.inner_nodes if node.stack in self.lines]
         calls = {node.ran_in for node in waited if node.ran_in}
-        return len(_steps_of(waited)) > held.rounds // 2 and len(calls) < _FEW
+        left_out = _steps_of(held.inner_nodes) - _steps_of(
+            [node for node in held.inner_nodes if node.inputs]
+        )
+        return (
+            len(_steps_of(waited) - left_out) > (held.rounds - len(left_out)) // 2
+            and len(calls) < _FEW
+        )
 
 
 @dataclass
@@ -100,13 +117,15 @@ class UnusedGraphs:
             self.note_uses()
             return []
         is_whole_run = seen.ending == "finished" or bool(seen.history.begun)
-        return self.settle(seen, final=is_whole_run or all(one.in_eval_mode for one in self._followed.values()))
+        return self.settle(
+            seen, final=is_whole_run or all(one.in_eval_mode for one in self._followed.values())
+        )
 
     def search(self, nodes: int, seen: Context) -> list[Leak]:
         """Looks at the variables in the middle of a long forward pass."""
         leaks = []
-        chains: list[tuple[Keeper, HeldGraphs]] = []
-        for keeper in seen.keepers(thorough=False):
+        chains: list[tuple[HoldingVariable, HeldGraphs]] = []
+        for keeper in seen.holding_variables(thorough=False):
             if held := self._growing_pile(keeper, nodes, seen):
                 if held.is_collection:
                     leaks += self.follow(keeper, [held], seen)
@@ -117,7 +136,9 @@ class UnusedGraphs:
             leaks += self.follow(longest, [held for _, held in chains], seen)
         return leaks
 
-    def _growing_pile(self, keeper: Keeper, nodes: int, seen: Context) -> HeldGraphs | None:
+    def _growing_pile(
+        self, keeper: HoldingVariable, nodes: int, seen: Context
+    ) -> HeldGraphs | None:
         # What one call of a module keeps in a local variable is its time steps.
         if keeper.is_local_to_a_module or nodes < self._next_search.get(keeper.name, 0):
             return None
@@ -139,7 +160,7 @@ class UnusedGraphs:
             self._next_search[keeper.name] = nodes * min(max(1 / largeness, 1.2), _LONGEST_WAIT)
         return held
 
-    def follow(self, keeper: Keeper, piles: list[HeldGraphs], seen: Context) -> list[Leak]:
+    def follow(self, keeper: HoldingVariable, piles: list[HeldGraphs], seen: Context) -> list[Leak]:
         line = piles[0].newest.stack
         piles = [held for held in piles if not any(map(_is_bounded, held.holders[:1]))]
         if not piles or self._is_used(line):
@@ -178,7 +199,9 @@ class UnusedGraphs:
         if (line, True) in self._reported or (line, likely) in self._reported:
             return []
         self._reported.add((line, likely))
-        kept_by: Literal["variable", "unknown"] = "variable" if followed.piles[0].holders else "unknown"
+        kept_by: Literal["variable", "unknown"] = (
+            "variable" if followed.piles[0].holders else "unknown"
+        )
         return [Leak(followed.piles, kept_by, unless=lambda _: self._is_used(line), likely=likely)]
 
 
@@ -193,7 +216,9 @@ class Plateau:
         if call.index < self._next_count:
             return
         steps = seen.live_steps()
-        self._next_count = call.index + steps // _COUNTED_PER_CALL  # counting takes as long as the leak is
+        self._next_count = (
+            call.index + steps // _COUNTED_PER_CALL
+        )  # counting takes as long as the leak is
         if steps != self._steps or steps < ROUNDS:
             self._steps, self._since = steps, call.index
         self.longest = max(self.longest, range(self._since, call.index), key=len)
@@ -217,10 +242,14 @@ class SpentGraphs:
             return []
         if steps < STEPS_TO_FIND_STORE:
             self._threshold = STEPS_TO_FIND_STORE - 1
-            return self._examine_unnamed(seen, CYCLE_STEPS - 1, 0)
+            return (
+                self._examine_unnamed(seen, CYCLE_STEPS - 1, 0)
+                if seen.has_custom_functions()
+                else []
+            )
         if steps < STEPS:
             self._threshold = STEPS - 1
-            for keeper in seen.keepers(thorough=False):
+            for keeper in seen.holding_variables(thorough=False):
                 if keeper.size >= STEPS_TO_FIND_STORE // 2:
                     keeper.find_store()
             return []
@@ -235,10 +264,14 @@ class SpentGraphs:
         if self._reported or last_step < STEPS_AT_EXIT or seen.live_steps() < enough:
             return []
         piles = _piles(seen, enough)
-        steady = [(keeper, rounds) for keeper, rounds in piles if _grew_steadily(keeper.graphs(rounds), last_step)]
+        steady = [
+            (keeper, rounds)
+            for keeper, rounds in piles
+            if _grew_steadily(keeper.graphs(rounds), last_step)
+        ]
         return self._examine(steady, seen)
 
-    def _examine(self, piles: list[tuple[Keeper, int]], seen: Context) -> list[Leak]:
+    def _examine(self, piles: list[tuple[HoldingVariable, int]], seen: Context) -> list[Leak]:
         is_first = not self._reported
         leaks = []
         spent = []
@@ -253,7 +286,9 @@ class SpentGraphs:
                 spent.append(held)
                 self._reported.add(keeper.name)
         calls = seen.history.calls
-        last = next((call for call in reversed(calls) if call.accumulates and not call.nested), calls[-1])
+        last = next(
+            (call for call in reversed(calls) if call.accumulates and not call.nested), calls[-1]
+        )
         for held in spent:
             if last.creates and any(map(_is_a_gradient, held.holders)):
                 return [*leaks, Leak([held], "gradient", last)]
@@ -295,7 +330,7 @@ class SpentGraphs:
         return is_a_window
 
     def _examine_unnamed(self, seen: Context, enough: int, steps: int) -> list[Leak]:
-        for keeper in seen.unnamed_keepers():
+        for keeper in seen.unnamed_holding_variables():
             if not steps and not keeper.is_on_context():  # nothing else is judged so early
                 continue
             rounds = keeper.steps()
@@ -317,15 +352,17 @@ class SpentGraphs:
         return []
 
 
-def _piles(seen: Context, enough: int) -> list[tuple[Keeper, int]]:
+def _piles(seen: Context, enough: int) -> list[tuple[HoldingVariable, int]]:
     """The variables that hold the graphs of enough steps, each with the number of those."""
-    counted = [(keeper, keeper.steps()) for keeper in seen.keepers(thorough=True)]
+    counted = [(keeper, keeper.steps()) for keeper in seen.holding_variables(thorough=True)]
     return [(keeper, steps) for keeper, steps in counted if steps >= enough]
 
 
 def _causes(spent: list[HeldGraphs]) -> list[list[HeldGraphs]]:
     """The piles that one change would end are grouped. What is only computed from a pile is left out."""
-    chains = [held for held in spent if not held.is_collection and len(held.links) > held.rounds // 3]
+    chains = [
+        held for held in spent if not held.is_collection and len(held.links) > held.rounds // 3
+    ]
     totals: list[list[HeldGraphs]] = []
     for held in chains:
         if held.is_in_loss:
@@ -387,9 +424,11 @@ def _trains(seen: Context) -> bool:
     return bool(seen.history.optimizers or seen.history.begun)
 
 
-def _largeness(keeper: Keeper, held: HeldGraphs) -> float:
+def _largeness(keeper: HoldingVariable, held: HeldGraphs) -> float:
     """Above 1, a pile is worth a suspicion before the run ends."""
     scale = 1.0
     if held.is_collection and keeper.holders:  # only its ends were searched
         scale = max(keeper.size / len(keeper.holders), 1)
-    return scale * max(held.all_bytes_per_round * held.rounds / LARGE_BYTES, len(held.graph.nodes) / LARGE_NODES)
+    return scale * max(
+        held.all_bytes_per_round * held.rounds / LARGE_BYTES, len(held.graph.nodes) / LARGE_NODES
+    )

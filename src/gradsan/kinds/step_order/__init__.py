@@ -42,13 +42,18 @@ Not reported, because several gradients are added up on purpose before each step
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.kinds.common import parameters
+from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
-from gradsan.kinds.step_order import explaining
 from gradsan.kinds.step_order.deciding.order import ENOUGH_UPDATES, NoStep, Order, steps_idly
 from gradsan.model.events import Call, GradWrite, HandUpdate, Update, ZeroGrad
 from gradsan.model.finding import Finding
+
+if TYPE_CHECKING:
+    from gradsan.kinds.step_order import explaining
+else:
+    explaining = LazyModule("gradsan.kinds.step_order.explaining")
 
 
 class StepOrder(Detector):
@@ -71,7 +76,9 @@ class StepOrder(Detector):
             for found in self.order.call_ends(call, seen):
                 yield from _suspect(found, seen)
 
-    def on_event(self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context) -> Iterable[Verdict]:
+    def on_event(
+        self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context
+    ) -> Iterable[Verdict]:
         if misstep := self.order.note(event, seen):
             yield explaining.of_misstep(misstep, seen)
         if isinstance(event, Update) and not event.before:
@@ -103,7 +110,10 @@ def _suspect(found: NoStep, seen: Context) -> Iterable[Verdict]:
         if history.ledger.last("read", found.leaves) > found.call.index:
             return True
         states = now.leaves()
-        return any(states[key].has_moved and states[key].still_since > step for key in found.leaves & states.keys())
+        return any(
+            states[key].has_moved and states[key].still_since > step
+            for key in found.leaves & states.keys()
+        )
 
-    finding = explaining.of_no_step(found, parameters.layer_names(found.leaves, places), seen.history)
+    finding = explaining.of_no_step(found, places, seen.history)
     yield Provisional(finding, unless=is_disproved, awaits_turn=True)

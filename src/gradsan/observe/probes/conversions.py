@@ -30,10 +30,12 @@ class ConversionProbe(Probe):
             for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"):
                 self.intercept(undo, [nn.Module], name, self._begin)
 
-    def _begin(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
+    def _begin(
+        self, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
         if not arguments:
             return None
-        return partial(self._end, _forms(arguments[0]), stacks.caller(frame)[0])
+        return partial(self._end, _forms(arguments[0]), stacks.users_stack(frame))
 
     def _end(self, before: Forms, stack: Stack, module: nn.Module) -> None:
         changed = {leaf for leaf, form in _forms(module).items() if before.get(leaf, form) != form}

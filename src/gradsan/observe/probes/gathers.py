@@ -12,8 +12,8 @@ from gradsan._torch.wrapping import Afterwards
 from gradsan.model.events import Cut, Sources
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.probes.base import Probe
+from gradsan.observe.trace.cut_off import leaves_under, path_down
 from gradsan.observe.trace.operands import PLAIN
-from gradsan.observe.trace.provenance import leaves_under, way_down
 
 _PARAMETERS = {
     "all_gather": ("tensor_list", "tensor"),
@@ -31,18 +31,24 @@ class GatherProbe(Probe):
             if hasattr(torch.distributed, name):
                 self.intercept(undo, [torch.distributed], name, partial(self._begin, name))
 
-    def _begin(self, name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> Afterwards | None:
+    def _begin(
+        self, name: str, arguments: list[Any], options: dict[str, Any], frame: FrameType
+    ) -> Afterwards | None:
         if not (self.recorder.tracer.is_on and torch.is_grad_enabled()):
             return None
         given = dict(zip(_PARAMETERS[name], arguments, strict=False)) | options
         outputs, local = map(given.get, _PARAMETERS[name])
-        if not isinstance(local, torch.Tensor) or type(local) not in PLAIN or nodes.settled_grad_fn(local) is None:
+        if (
+            not isinstance(local, torch.Tensor)
+            or type(local) not in PLAIN
+            or nodes.settled_grad_fn(local) is None
+        ):
             return None
 
         def end(result: object) -> None:
             reader = self.recorder.tracer.ops
-            cut = reader.cut("gather", name, leaves_under([local]), frame)
-            cut.way = way_down(local, Numbering(self.history))
+            cut = reader.cuts.cut("gather", name, leaves_under([local]), frame)
+            cut.way = path_down(local, Numbering(self.history))
             cut.terms |= {cut.way[0].sequence}
             for output in outputs if isinstance(outputs, list) else [outputs]:
                 if isinstance(output, torch.Tensor):

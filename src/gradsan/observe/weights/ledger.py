@@ -17,8 +17,9 @@ from gradsan.model.events import Call, Replica
 from gradsan.model.history import History
 from gradsan.model.ledger import Entry
 from gradsan.observe import stacks
-from gradsan.observe.device import Answer
+from gradsan.observe.device import YES, Answer
 from gradsan.observe.sampler import Sampler
+from gradsan.observe.weights import fingerprints
 
 Stamp = tuple[int, int]
 _MOST_GRADIENTS = 100_000
@@ -84,7 +85,11 @@ class GradientWatch:
             return
         with nodes.unobserved():
             self._at_step |= self.stamps(parameters_of(optimizer))
-        if calls[-1].is_scaled and (scaler := self.scaler) and scaling.has_unscaled(scaler, optimizer):
+        if (
+            calls[-1].is_scaled
+            and (scaler := self.scaler)
+            and scaling.has_unscaled(scaler, optimizer)
+        ):
             self.record("unscaled", map(id, parameters_of(optimizer)))
         for listener in self.before_step:
             listener(optimizer)
@@ -129,21 +134,24 @@ class GradientWatch:
         with nodes.hidden_from_modes():
             size = tensor.numel() if isinstance(tensor, torch.Tensor) else 0
         for replica in self._history.replicas:
-            if size in replica.sizes and self._history.begun > self._history.ledger.last("reduced", replica.names):
+            if size in replica.sizes and self._history.begun > self._history.ledger.last(
+                "reduced", replica.names
+            ):
                 self.record("reduced", replica.names)
 
     def of(self, leaf: torch.Tensor) -> torch.Tensor | None:
         """None also if it must not be read: reading .grad while another thread sets it crashes."""
-        return leaf.grad if leaf.is_leaf and self._sampler.is_single_threaded else None
+        return leaf.grad if leaf.is_leaf and self._sampler.threads.is_single else None
 
     def stamps(self, leaves: Iterable[torch.Tensor]) -> dict[int, Stamp | None]:
         """By the id of each leaf. A gradient that the step under way has cleared keeps the stamp that it had."""
-        if not self._sampler.is_single_threaded:
+        if not self._sampler.threads.is_single:
             return {id(leaf): self._at_step.get(id(leaf)) for leaf in leaves}
-        found, version = {}, nodes.version
-        for leaf in leaves:
-            gradient = leaf.grad if leaf.is_leaf else None
-            found[id(leaf)] = self._at_step.get(id(leaf)) if gradient is None else (id(gradient), version(gradient))
+        found = nodes.gradient_stamps(leaves)
+        if self._at_step:
+            found |= {
+                leaf: self._at_step.get(leaf) for leaf, stamp in found.items() if stamp is None
+            }
         return found
 
     def norm(self, leaves: Iterable[torch.Tensor]) -> float | None:
@@ -153,13 +161,17 @@ class GradientWatch:
             return None
         return math.hypot(*(float(torch.linalg.vector_norm(one.detach())) for one in gradients))
 
-    def is_nonzero(self, leaves: Iterable[torch.Tensor], *, unreadable: bool, wait: bool = False) -> Answer:
+    def is_nonzero(
+        self, leaves: Iterable[torch.Tensor], *, unreadable: bool, wait: bool = False
+    ) -> Answer:
         """Whether any of their gradients has an element that is not zero. `unreadable` stands for a sparse one."""
         flags: list[torch.Tensor] = []
         for gradient in map(self.of, leaves):
+            if gradient is not None and fingerprints.is_surely_nonzero(gradient):
+                return YES
             values = nodes.local_values(gradient)
             if values is None and gradient is not None and unreadable:
-                return Answer(True)
+                return YES
             if values is not None and (not flags or values.device == flags[0].device):
                 flags.append(values.any())
         if len(flags) > 1:
