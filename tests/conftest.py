@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import shutil
+import sys
 
 import pytest
 import torch
@@ -19,8 +21,11 @@ with contextlib.suppress(ImportError):  # `make test-gpu` does without it
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
-    """Hides what earlier tests left, so that neither the collector nor gradsan's searches of the heap go through it."""
+def pytest_runtest_setup(item):
+    """Hides the other tests and what they left. gradsan would search all of it, as the user's heap and source."""
+    for name in [name for name in sys.modules if name.startswith("test_")]:
+        del sys.modules[name]
+    sys.modules[item.module.__name__] = item.module
     gc.collect()
     gc.freeze()
 
@@ -53,3 +58,31 @@ def one_rank(monkeypatch):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     yield
     torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    programs = [shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome")]
+    chromium = next(filter(None, programs), None) or pytest.skip("needs Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def opened(browser):
+    """Opens a page with storage of its own. It must log nothing and fetch nothing."""
+
+    @contextlib.contextmanager
+    def open_page(path, **options):
+        problems = []
+        with contextlib.closing(browser.new_page(**options)) as page:
+            page.set_default_timeout(15_000)
+            page.on("console", lambda message: problems.append(message.text))
+            page.on("pageerror", problems.append)
+            page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+            page.goto(path.as_uri())
+            yield page
+        assert problems == []
+
+    return open_page

@@ -1,6 +1,7 @@
 """What a GPU does to autograd, played by the CPU, so that it is tested on machines without one."""
 
 import contextlib
+import functools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,17 @@ def _count_to(number):
     leaf = torch.ones(1, requires_grad=True)
     while nodes.next_sequence() < number:
         leaf.neg()
+
+
+def on_a_new_thread(test):
+    """Its sequence numbers start at 0, so a worker with a `lead` need not catch up with all earlier tests."""
+
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(test, *arguments, **fixtures).result()
+
+    return run
 
 
 @contextlib.contextmanager

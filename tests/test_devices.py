@@ -21,6 +21,7 @@ def told(findings):
 
 @pytest.mark.parametrize("lead", [None, 50_000])
 @pytest.mark.parametrize("name", SECOND_ORDER)
+@devices.on_a_new_thread
 def test_nodes_that_a_worker_made_are_told_as_on_the_cpu(name, lead, tmp_path):
     expected = told(known.assert_diagnosed(name, tmp_path))
     with devices.worker_thread(lead):
@@ -94,6 +95,7 @@ def test_a_first_update_that_comes_before_the_answer_is_no_alarm(written, watche
         assert watched(source).kinds == []
 
 
+@devices.on_a_new_thread
 def test_a_workers_numbers_are_not_taken_for_those_of_unrecorded_nodes(watched):
     source = """
         model, kept = nn.Sequential(nn.Linear(2, 2), *[nn.Tanh()] * 20), []
@@ -137,6 +139,7 @@ LEADS = [None, *range(8), 2000]
 
 
 @pytest.mark.parametrize("lead", LEADS)
+@devices.on_a_new_thread
 def test_the_nodes_before_a_region_are_no_part_of_its_recomputation(lead, watched, line):
     with devices.worker_thread(lead):
         assert watched(CHECKPOINTED.format(generator=None)).kinds == []
@@ -172,6 +175,7 @@ SECOND_ORDER_PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", SECOND_ORDER_PROGRAMS)
+@devices.on_a_new_thread
 def test_a_workers_numbers_are_not_compared_with_those_of_the_calling_thread(name, watched):
     kinds, source = SECOND_ORDER_PROGRAMS[name]
     expected = watched(source)

@@ -55,7 +55,7 @@ def free_port():
 
 def torchrun(*options):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return ["--", sys.executable, "-m", "torch.distributed.run", "--monitor-interval", "3", *address, *options]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address, *options]
 
 
 def summary(report):
@@ -65,7 +65,7 @@ def summary(report):
 @pytest.mark.parametrize(("wrapper", "run"), [("ddp", support.run), ("fsdp", forked.run)], ids=["ddp", "fsdp"])
 def test_a_fault_on_all_ranks_is_one_finding(wrapper, run, tmp_path):
     support.write(tmp_path, TRAIN)
-    done, report = run(*torchrun("--nproc-per-node", 2), "main.py", wrapper, cwd=tmp_path, env={"FAULTY": "01"})
+    done, report = run("--", *torchrun("--monitor-interval", 3), "main.py", wrapper, cwd=tmp_path, env={"FAULTY": "01"})
     assert (summary(report), report["notices"]) == ([("carried-state", "self.state", [0, 1])], [])
     assert "On ranks 0 and 1." in done.stderr
 
@@ -78,9 +78,9 @@ def test_a_fault_on_one_spawned_rank_names_it(tmp_path):
 
 def test_sharded_training_is_quiet_and_unchanged(tmp_path):
     support.write(tmp_path, TRAIN)
-    done, report = forked.run("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
+    done, report = forked.run("--", *torchrun(), "main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
     assert (done.returncode, report["findings"], report["notices"], report["backward_calls"]) == (0, [], [], 140)
-    plain = forked.python("main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
+    plain = forked.python(*torchrun()[1:], "main.py", "fsdp", cwd=tmp_path, env={"FAULTY": ""})
     assert support.results(done.stdout) == support.results(plain.stdout) != []
 
 
@@ -158,7 +158,7 @@ def test_keep_works_under_ddp(tmp_path):
             dist.destroy_process_group()
 
         if __name__ == "__main__":
-            torch.multiprocessing.spawn(train, (f"file://{os.getcwd()}/store",), nprocs=2)
+            torch.multiprocessing.start_processes(train, (f"file://{os.getcwd()}/store",), 2, start_method="fork")
     """
     done = forked.python(support.write(tmp_path, source), cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """The engine against PyTorch, on random graphs and real models."""
 
+import gc
 import random
 
 import pytest
@@ -90,6 +91,7 @@ def test_plan_agrees_on_order_frees_fills_and_failure(source):
 @on_models
 @given(source=sources)
 def test_steps_give_pytorchs_gradients_bit_for_bit(source, create_graph):
+    gc.freeze()  # steps() goes through every object, and hypothesis makes many
     leaves, values = build(source)
     outputs = [values[-1], values[len(values) // 2].sum()]
     seeds = [torch.randn_like(outputs[0]), None]

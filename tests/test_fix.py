@@ -64,7 +64,7 @@ def no_stale_bytecode(monkeypatch):
 def test_an_offered_edit_gives_the_references_result(name, tmp_path):
     if name == "frame_interpolation" and not saves.CAN_PEEK:
         pytest.skip("one of several saves in a list cannot be reached")
-    reference = support.results(support.watched(copy(name, tmp_path / "reference", "fixed.py")).printed)
+    reference = support.results(support.execute(copy(name, tmp_path / "reference", "fixed.py"))[1])
     outcome = mended(copy(name, tmp_path / "work"))
     assert (support.results(outcome.printed) == reference) is (name not in ANOTHER_VALID_EDIT)
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import contextmanager
 
 import pytest
 from torch import nn
@@ -13,27 +12,8 @@ import support
 from known import copy
 from networks import Decoder, ResNet, Unrolled, loss_of
 
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 OFFLINE = {"network.dns.disabled": True, "network.captive-portal-service.enabled": False}
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
-
-
-@contextmanager
-def opened(path, **options):
-    problems = []
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-background-networking"])
-        page = browser.new_page(**options)
-        page.set_default_timeout(15_000)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.goto(path.as_uri())
-        yield page
-        browser.close()
-    assert problems == []
 
 
 def page_of(name, folder):
@@ -50,7 +30,7 @@ def forecast(tmp_path_factory):
     return page_of("passenger_forecast", tmp_path_factory.mktemp("forecast"))
 
 
-def test_the_picture_can_be_explored(forecast):
+def test_the_picture_can_be_explored(forecast, opened):
     with opened(forecast) as page:
         picture = page.locator("[data-view=main] svg")
         picture.locator(".node.fault").click()
@@ -87,7 +67,7 @@ def test_the_picture_can_be_explored(forecast):
         assert is_seen(page.locator("output")) and is_seen(picture.locator(".running.fault"))
 
 
-def test_a_leak_is_plotted_in_light_and_dark(tmp_path):
+def test_a_leak_is_plotted_in_light_and_dark(tmp_path, opened):
     with opened(page_of("invariant_risk_history", tmp_path), color_scheme="dark") as page:
         assert len(page.get_attribute(".growth polyline", "points").split()) > 20
         background = "getComputedStyle(document.body).backgroundColor"
@@ -98,7 +78,7 @@ def test_a_leak_is_plotted_in_light_and_dark(tmp_path):
         assert page.evaluate(background) == "rgb(246, 248, 250)"
 
 
-def test_the_users_text_stays_text(tmp_path):
+def test_the_users_text_stays_text(tmp_path, opened):
     comment = "  # " + " ".join(support.AWKWARD)
     source = support.CARRIED.replace("state", "状态").replace("cell(x, 状态)", "cell(x, 状态)" + comment)
     support.write(tmp_path, source, "<b>&.py")
@@ -139,7 +119,7 @@ def drawing(tmp_path_factory):
     return drawn(Decoder(), tmp_path_factory.mktemp("page"))
 
 
-def test_what_is_covered_or_cut_off_is_not_seen(drawing):
+def test_what_is_covered_or_cut_off_is_not_seen(drawing, opened):
     with opened(drawing, **DESKTOP) as page:
         boxes = page.locator(".node[role=button]")
         assert is_seen(boxes.first) and not is_seen(boxes.last)
@@ -148,7 +128,7 @@ def test_what_is_covered_or_cut_off_is_not_seen(drawing):
 
 
 @pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
-def test_a_chosen_or_running_box_is_in_view_with_the_controls(screen, drawing, forecast):
+def test_a_chosen_or_running_box_is_in_view_with_the_controls(screen, drawing, forecast, opened):
     for path in (drawing, forecast):
         with opened(path, **screen) as page:
             assert page.evaluate("document.documentElement.scrollWidth") <= screen["viewport"]["width"]
@@ -179,7 +159,7 @@ def hits_of(page, wanted):
     return titles
 
 
-def test_search_reaches_a_folded_layer_and_counts_hits(drawing):
+def test_search_reaches_a_folded_layer_and_counts_hits(drawing, opened):
     with opened(drawing) as page:
         for name in ("h.3", "lm_head", "h.4.mlp.1"):
             assert hits_of(page, name) == [name]
@@ -189,7 +169,7 @@ def test_search_reaches_a_folded_layer_and_counts_hits(drawing):
         assert [title[:7] for title in hits_of(page, "mlp")] == [f"h.{i}.mlp" for i in range(6)]
 
 
-def test_search_finds_each_layer_of_a_class_and_prefers_a_module_to_its_weights(tmp_path):
+def test_search_finds_each_layer_of_a_class_and_prefers_a_module_to_its_weights(tmp_path, opened):
     model = ResNet()
     with opened(drawn(model, tmp_path)) as page:
         convolutions = [name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)]
@@ -199,7 +179,7 @@ def test_search_finds_each_layer_of_a_class_and_prefers_a_module_to_its_weights(
             assert not [title for title in hits_of(page, wanted) if title.endswith(("weight", "bias"))]
 
 
-def test_only_the_open_drawing_is_in_the_document(tmp_path):
+def test_only_the_open_drawing_is_in_the_document(tmp_path, opened):
     """With all of them there, each key of a search took long on an unrolled network."""
     with opened(drawn(Unrolled(), tmp_path)) as page:
         page.fill("[type=search]", "sigmoid")
@@ -207,7 +187,7 @@ def test_only_the_open_drawing_is_in_the_document(tmp_path):
         assert page.locator("figure svg").count() == 1
 
 
-def test_words_are_explained_by_touch_and_by_keyboard(tmp_path):
+def test_words_are_explained_by_touch_and_by_keyboard(tmp_path, opened):
     with opened(page_of("soft_actor_critic", tmp_path), **PHONE) as page:
         meaning = page.locator(":popover-open p")
         page.locator("h2 >> text=Addmm").tap()
@@ -222,7 +202,7 @@ def test_words_are_explained_by_touch_and_by_keyboard(tmp_path):
         assert "Addmm: A matrix product" in page.inner_text(".details")
 
 
-def test_the_replay_of_an_earlier_releases_report_ends_at_the_failure(tmp_path):
+def test_the_replay_of_an_earlier_releases_report_ends_at_the_failure(tmp_path, opened):
     boxes = [
         {"title": "weight", "order": 2},
         {"title": "old", "order": 1, "marks": ["freed"]},
@@ -236,7 +216,7 @@ def test_the_replay_of_an_earlier_releases_report_ends_at_the_failure(tmp_path):
         assert page.inner_text("output").startswith("2 of 2: old cannot run") and is_seen(page.locator(".running"))
 
 
-def test_the_wheel_zooms_at_the_pointer_and_the_view_follows_tab(drawing):
+def test_the_wheel_zooms_at_the_pointer_and_the_view_follows_tab(drawing, opened):
     with opened(drawing) as page:
         box = page.locator("[data-view=main] .box-2")
         before = box.bounding_box()
@@ -255,7 +235,7 @@ def test_the_wheel_zooms_at_the_pointer_and_the_view_follows_tab(drawing):
             assert is_seen(page.locator(".node:focus"))
 
 
-def test_on_a_phone_the_text_can_be_read_and_the_page_scrolls_and_pinches(forecast):
+def test_on_a_phone_the_text_can_be_read_and_the_page_scrolls_and_pinches(forecast, opened):
     with opened(forecast, **PHONE) as page:
         assert page.locator("header p").bounding_box()["width"] > 300
         assert page.locator(".view svg").bounding_box()["width"] <= page.locator(".view").bounding_box()["width"]
@@ -282,7 +262,7 @@ def test_on_a_phone_the_text_can_be_read_and_the_page_scrolls_and_pinches(foreca
         assert picture.bounding_box()["width"] > 1.5 * width
 
 
-def test_the_overview_lists_the_findings_and_the_gradients_are_plotted(tmp_path):
+def test_the_overview_lists_the_findings_and_the_gradients_are_plotted(tmp_path, opened):
     source = """
         model, seen = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), []
         for x in torch.randn(60, 2):
@@ -300,7 +280,7 @@ def test_the_overview_lists_the_findings_and_the_gradients_are_plotted(tmp_path)
         assert page.locator(".norms polyline").count() == 2 and "1 (Linear)" in page.inner_text("#gradients")
 
 
-def test_replay_marks_the_step_that_made_a_nan(tmp_path):
+def test_replay_marks_the_step_that_made_a_nan(tmp_path, opened):
     source = "layer = nn.Linear(2, 2)\nroot = (layer(torch.ones(2)) * 0).sqrt()\nlayer(root).sum().backward()"
     support.write(tmp_path, source)
     forked.cli("run", "--nan", "--html", "report.html", "main.py", cwd=tmp_path)

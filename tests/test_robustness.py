@@ -52,8 +52,8 @@ BUSY = """
     layer.hidden = [nn.Linear(2, 2)]
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     once, stack = layer.weight.clone(), nn.Sequential(*[nn.Tanh()] * 12)
-    pile = [layer(x) for x in torch.ones(99, 2)]
-    for step in range(130):
+    pile = [layer(x) for x in torch.ones({pile}, 2)]
+    for step in range({steps}):
         loss = (layer.hidden[0](stack(layer(torch.randn(2)))).tanh() + (step < 15) * once.detach()).sum()
         torch.autograd.grad(loss, layer.bias, retain_graph=True) if step < 15 else None
         loss.backward()
@@ -65,6 +65,8 @@ BUSY = """
         print(str(error)[:30], loss.grad)
     print(layer.weight.tolist())
 """
+SIZES = [{"pile": 1, "steps": 4}, {"pile": 1, "steps": 20}, {"pile": 99, "steps": 130}]
+"""To save time, each callback fails in the shortest of these runs that calls it."""
 
 
 def callbacks():
@@ -114,25 +116,35 @@ def called_in(path, nan):
     return {(owner, name) for owner, name in callbacks() if inspect.unwrap(vars(owner)[name]).__code__ in codes}
 
 
+def failing_run(path, method, nan):
+    """Gives the program's outcome, gradsan's notices, and how often the method failed."""
+    trace, hits = failing_inside(method)
+    previous = sys.gettrace()
+    with gradsan.watch(nan=nan) as watch:
+        sys.settrace(trace)
+        outcome = support.execute(path)
+        sys.settrace(previous)
+    return outcome, watch.notices, len(hits)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("nan", [False, True])
 def test_a_fault_in_any_callback_leaves_the_result_as_it_is(nan, tmp_path, monkeypatch):
     monkeypatch.delenv("GRADSAN_DEBUG")
-    path, reached, wrong = support.write(tmp_path, BUSY), 0, []
-    expected = support.execute(path)
-    methods = called_in(path, True) - called_in(path, False) if nan else called_in(path, False)
-    for owner, name in sorted(methods, key=str):
-        if name in GUARDS.get(owner.__name__, "").split():
-            continue
-        trace, hits = failing_inside(vars(owner)[name])
-        previous = sys.gettrace()
-        with gradsan.watch(nan=nan) as watch:
-            sys.settrace(trace)
-            outcome = support.execute(path)
-            sys.settrace(previous)
-        if (outcome, len(watch.notices)) != (expected, len(hits)):
-            wrong.append((owner.__name__, name, outcome[0], watch.notices))
-        reached += len(hits)
+    paths = [support.write(tmp_path, BUSY.format(**size), f"busy_{size['steps']}.py") for size in SIZES]
+    tried = called_in(paths[-1], nan=False) if nan else set()
+    reached, wrong = 0, []
+    for path in paths:
+        expected = support.execute(path)
+        for owner, name in sorted(called_in(path, nan) - tried, key=str):
+            if name in GUARDS.get(owner.__name__, "").split():
+                continue
+            outcome, notices, hits = failing_run(path, vars(owner)[name], nan)
+            if (outcome, len(notices)) != (expected, hits):
+                wrong.append((owner.__name__, name, outcome[0], notices))
+            if hits:
+                tried.add((owner, name))
+            reached += hits
     assert wrong == []
     assert reached >= (3 if nan else 100)
 

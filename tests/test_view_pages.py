@@ -1,8 +1,6 @@
 """The memory and the gradients on the HTML page, in a real browser."""
 
-import pytest
 import torch
-from test_page import CHROMIUM, opened
 from torch import nn
 
 import gradsan
@@ -12,10 +10,8 @@ from gradsan.model.gradients import Sample
 from gradsan.report.page import report_page
 from networks import Decoder, loss_of
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
 
-
-def test_folded_rows_open_and_every_cell_is_in_view(tmp_path):
+def test_folded_rows_open_and_every_cell_is_in_view(tmp_path, opened):
     decoder = Decoder()
     with gradsan.watch():
         memory = gradsan.memory(loss_of(decoder), decoder)
