@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+import forked
 import gradsan
 import support
 from gradsan.report import storage
@@ -51,8 +52,8 @@ BUSY = """
     layer.hidden = [nn.Linear(2, 2)]
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     once, stack = layer.weight.clone(), nn.Sequential(*[nn.Tanh()] * 12)
-    pile = [layer(x) for x in torch.ones(99, 2)]
-    for step in range(130):
+    pile = [layer(x) for x in torch.ones({pile}, 2)]
+    for step in range({steps}):
         loss = (layer.hidden[0](stack(layer(torch.randn(2)))).tanh() + (step < 15) * once.detach()).sum()
         torch.autograd.grad(loss, layer.bias, retain_graph=True) if step < 15 else None
         loss.backward()
@@ -64,6 +65,8 @@ BUSY = """
         print(str(error)[:30], loss.grad)
     print(layer.weight.tolist())
 """
+SIZES = [{"pile": 1, "steps": 4}, {"pile": 1, "steps": 20}, {"pile": 99, "steps": 130}]
+"""To save time, each callback fails in the shortest of these runs that calls it."""
 
 
 def callbacks():
@@ -113,25 +116,35 @@ def called_in(path, nan):
     return {(owner, name) for owner, name in callbacks() if inspect.unwrap(vars(owner)[name]).__code__ in codes}
 
 
+def failing_run(path, method, nan):
+    """Gives the program's outcome, gradsan's notices, and how often the method failed."""
+    trace, hits = failing_inside(method)
+    previous = sys.gettrace()
+    with gradsan.watch(nan=nan) as watch:
+        sys.settrace(trace)
+        outcome = support.execute(path)
+        sys.settrace(previous)
+    return outcome, watch.notices, len(hits)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("nan", [False, True])
 def test_a_fault_in_any_callback_leaves_the_result_as_it_is(nan, tmp_path, monkeypatch):
     monkeypatch.delenv("GRADSAN_DEBUG")
-    path, reached, wrong = support.write(tmp_path, BUSY), 0, []
-    expected = support.execute(path)
-    methods = called_in(path, True) - called_in(path, False) if nan else called_in(path, False)
-    for owner, name in sorted(methods, key=str):
-        if name in GUARDS.get(owner.__name__, "").split():
-            continue
-        trace, hits = failing_inside(vars(owner)[name])
-        previous = sys.gettrace()
-        with gradsan.watch(nan=nan) as watch:
-            sys.settrace(trace)
-            outcome = support.execute(path)
-            sys.settrace(previous)
-        if (outcome, len(watch.notices)) != (expected, len(hits)):
-            wrong.append((owner.__name__, name, outcome[0], watch.notices))
-        reached += len(hits)
+    paths = [support.write(tmp_path, BUSY.format(**size), f"busy_{size['steps']}.py") for size in SIZES]
+    tried = called_in(paths[-1], nan=False) if nan else set()
+    reached, wrong = 0, []
+    for path in paths:
+        expected = support.execute(path)
+        for owner, name in sorted(called_in(path, nan) - tried, key=str):
+            if name in GUARDS.get(owner.__name__, "").split():
+                continue
+            outcome, notices, hits = failing_run(path, vars(owner)[name], nan)
+            if (outcome, len(notices)) != (expected, hits):
+                wrong.append((owner.__name__, name, outcome[0], notices))
+            if hits:
+                tried.add((owner, name))
+            reached += hits
     assert wrong == []
     assert reached >= (3 if nan else 100)
 
@@ -150,7 +163,7 @@ def test_a_private_name_that_is_gone_is_said_and_the_run_goes_on(name, tmp_path)
             loss.backward()
         print("finished")
     """
-    done = support.python(support.write(tmp_path, source), cwd=tmp_path)
+    done = forked.python(support.write(tmp_path, source), cwd=tmp_path)
     assert done.stdout == "finished\n" and name.rpartition(".")[2] in done.stderr
 
 
@@ -199,7 +212,7 @@ def test_the_form_of_the_source_changes_nothing(form, tmp_path):
 @pytest.mark.parametrize("change", ["os.remove(__file__)", "open(__file__, 'w').write('wrong = 1\\n' * 20)"])
 def test_missing_or_edited_source_gives_no_wrong_excerpt(change, tmp_path):
     support.write(tmp_path, support.CARRIED, prelude=f"{support.PRELUDE}import os\n{change}\n")
-    (finding,) = support.run("main.py", cwd=tmp_path)[1]["findings"]
+    (finding,) = forked.run("main.py", cwd=tmp_path)[1]["findings"]
     assert (finding["kind"], finding["names"][0], finding["origin"]["line"]) == ("carried-state", "state", 9)
     assert all(event["source"] in support.CARRIED for event in finding["events"])
 
