@@ -1,6 +1,7 @@
 """A sanitizer and engine for the life cycle of PyTorch's autograd graph.
 
-Under `gradsan run` this is imported before pytest, which warns of that unless it reads PYTEST_DONT_REWRITE here.
+Under `gradsan run` this is imported before pytest. pytest warns of that, unless this docstring says
+PYTEST_DONT_REWRITE.
 """
 
 import importlib
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from gradsan.session.api import diagnose as diagnose
     from gradsan.session.api import watch as watch
 
-# Imported on first use: they need torch, and the command line and the pytest plugin must start without it.
+# These are imported on first use. They need torch, and the command line must start without it.
 _HOMES = {
     "watch": "session.api",
     "diagnose": "session.api",

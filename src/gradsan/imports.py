@@ -55,9 +55,10 @@ def after_import(name: str, action: "Callable[[ModuleType], None]") -> None:
 
 
 class LazyModule:
-    """Stands for one of gradsan's modules that most runs never need, and imports it when a name in it is read.
+    """Stands for a module that most runs never need, and imports it when a name in it is read.
 
-    Unlike importlib's LazyLoader, it is safe between threads, and code that goes through sys.modules cannot set it off.
+    Unlike importlib's LazyLoader, it is safe between threads, and code that goes through
+    sys.modules cannot set it off.
     """
 
     def __init__(self, name: str) -> None:

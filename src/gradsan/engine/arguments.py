@@ -10,7 +10,7 @@ from gradsan._torch import nodes
 
 
 class GraphError(RuntimeError, ValueError):
-    """A tensor cannot be used as asked. PyTorch raises RuntimeError for these, so a drop-in must too."""
+    """A tensor cannot be used as asked. PyTorch raises RuntimeError there, so this is one too."""
 
 
 def tensor(value: object, name: str) -> torch.Tensor:
@@ -32,14 +32,13 @@ def tensors(
     if not named and not may_be_empty:
         raise GraphError(f"{name} is empty: pass at least one tensor")
     for label, item in named:
-        if (
-            not isinstance(item, GradientEdge)
-            and not tensor(item, label).requires_grad
-            and need_graph
-        ):
+        if isinstance(item, GradientEdge):
+            continue
+        if not tensor(item, label).requires_grad and need_graph:
             raise GraphError(
                 f"{label} has no graph: it does not require grad and does not have a grad_fn."
-                " It was detached, made under no_grad, or computed from tensors that need no gradient"
+                " It was detached, made under no_grad,"
+                " or computed from tensors that need no gradient"
             )
     return [item for _, item in named]
 
@@ -59,26 +58,26 @@ def seeds(outputs: list[Any], given: object) -> list[torch.Tensor]:
         raise GraphError(
             f"there are {len(outputs)} outputs but {len(gradients)} gradients for them"
         )
-    found: list[Any] = []
-    for output, gradient in zip(outputs, gradients, strict=True):
-        if isinstance(output, GradientEdge):
-            form = nodes.output_forms(output.node)[output.output_nr]
-            like = torch.empty((), dtype=form.dtype, device=form.device).expand(form.shape)
-        else:
-            like = tensor(output, "an output")
-        shape = "nested" if like.is_nested else list(like.shape)
-        if gradient is None and (like.numel() != 1 or like.is_complex()):
+    return list(map(_seed, outputs, gradients))
+
+
+def _seed(output: Any, gradient: object) -> torch.Tensor:
+    if isinstance(output, GradientEdge):
+        form = nodes.output_forms(output.node)[output.output_nr]
+        like = torch.empty((), dtype=form.dtype, device=form.device).expand(form.shape)
+    else:
+        like = tensor(output, "an output")
+    shape = "nested" if like.is_nested else list(like.shape)
+    if gradient is None:
+        if like.numel() != 1 or like.is_complex():
             raise GraphError(
                 f"an output of shape {shape} and type {like.dtype} is no real scalar, so it needs a"
                 " gradient: pass grad_outputs, or reduce it with .sum()"
             )
-        if (
-            gradient is not None
-            and not (seed := tensor(gradient, "a gradient")).is_nested
-            and list(seed.shape) != shape
-        ):
-            raise GraphError(
-                f"a gradient of shape {list(seed.shape)} does not fit an output of {shape}"
-            )
-        found.append(torch.ones_like(like) if gradient is None else gradient)
-    return found
+        return torch.ones_like(like)
+    seed = tensor(gradient, "a gradient")
+    if not seed.is_nested and list(seed.shape) != shape:
+        raise GraphError(
+            f"a gradient of shape {list(seed.shape)} does not fit an output of {shape}"
+        )
+    return seed

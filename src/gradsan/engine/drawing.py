@@ -1,15 +1,16 @@
 """gradsan.draw()."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from gradsan._torch import hiding
 from gradsan.engine import arguments, graph_nodes
+from gradsan.model.graph import Graph
 from gradsan.model.holder import Holder
-from gradsan.model.picture import Picture
+from gradsan.model.picture import Box, Picture
 from gradsan.observe.graph import attribution, snapshot
 from gradsan.observe.heap import models
 from gradsan.report import dot
@@ -18,6 +19,7 @@ from gradsan.report.text import printable
 from gradsan.session import current
 
 MOST_NODES = 300_000
+_NOTABLE_MARKS = ("shared", "freed", "modified", "fails")
 
 
 class Drawing:
@@ -39,7 +41,8 @@ class Drawing:
             data = page.picture_page(self._picture).encode()
         else:
             raise ValueError(
-                f"cannot tell the format of {os.fspath(path)!r}: end it in .svg, .png, .dot or .html"
+                f"cannot tell the format of {os.fspath(path)!r}:"
+                " end it in .svg, .png, .dot or .html"
             )
         Path(path).write_bytes(data)
 
@@ -47,49 +50,35 @@ class Drawing:
         return dot.to_svg(self._picture) if dot.can_lay_out() else None
 
     def __repr__(self) -> str:
-        rows = [
-            "  ".join(
-                filter(
-                    None,
-                    [
-                        f"  {box.title}",
-                        box.op,
-                        box.shape,
-                        box.place,
-                        box.band,
-                        *_notable(box.marks),
-                    ],
-                )
-            )
-            for box in self._picture.boxes
-        ]
-        return "\n".join(
-            map(
-                printable,
-                [self._picture.caption, *rows, *[dot.NEEDS_LAYOUT] * (not dot.can_lay_out())],
-            )
-        )
+        lines = [self._picture.caption, *map(_line_of, self._picture.boxes)]
+        if not dot.can_lay_out():
+            lines.append(dot.NEEDS_LAYOUT)
+        return "\n".join(map(printable, lines))
 
 
-def _notable(marks: list[str]) -> list[str]:
-    return [mark.upper() for mark in marks if mark in ("shared", "freed", "modified", "fails")]
+def _line_of(box: Box) -> str:
+    marks = [mark.upper() for mark in box.marks if mark in _NOTABLE_MARKS]
+    parts = [f"  {box.title}", box.op, box.shape, box.place, box.band, *marks]
+    return "  ".join(filter(None, parts))
 
 
-def _flattened(value: object) -> list[object]:
-    items = (
-        value.values()
-        if isinstance(value, Mapping)
-        else value
-        if isinstance(value, tuple | list)
-        else None
-    )
-    return [value] if items is None else [inner for item in items for inner in _flattened(item)]
+def _flattened(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, tuple | list):
+        yield value
+        return
+    for item in value:
+        yield from _flattened(item)
 
 
 def draw(*tensors: torch.Tensor, model: torch.nn.Module | None = None) -> Drawing:
-    """The graphs of these tensors, with what they share and what is freed. `model` names and folds its modules."""
+    """The graphs of these tensors, with what they share and what is freed.
+
+    `model` names and folds its modules.
+    """
     known = models.Models() if model is None else models.given(arguments.model(model))
-    outputs = arguments.tensors(_flattened(tensors), "tensors")
+    outputs = arguments.tensors(list(_flattened(tensors)), "tensors")
     with hiding.unobserved():
         try:
             taken = snapshot.take(outputs, limit=MOST_NODES)
@@ -98,18 +87,20 @@ def draw(*tensors: torch.Tensor, model: torch.nn.Module | None = None) -> Drawin
                 f"{error}, too many to draw; draw a tensor from earlier in it"
             ) from None
         taken.name_from(graph_nodes.callers_heap())
-        names = (
-            {id(parameter): name for name, parameter in model.named_parameters()}
-            if model is not None
-            else {}
-        )
-        for node in taken.graph.nodes:
-            if node.leaf and node.leaf.identity in names:
-                node.holders = (Holder(names[node.leaf.identity]),)
-        is_inferred, session = attribution.attribute(taken, known), current.session()
+        if model is not None:
+            _name_parameters(taken.graph, model)
+        is_inferred = attribution.attribute(taken, known)
+        session = current.session()
         step = session.history.step + 1 if session else None
         picture = overview(taken.graph, step, modules_inferred=is_inferred)
-        picture.classes = {
-            ".".join(path): type(module).__name__ for path, module in known.modules.items() if path
-        }
+        for path, module in known.modules.items():
+            if path:
+                picture.classes[".".join(path)] = type(module).__name__
         return Drawing(picture)
+
+
+def _name_parameters(graph: Graph, model: torch.nn.Module) -> None:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for node in graph.nodes:
+        if node.leaf and node.leaf.identity in names:
+            node.holders = (Holder(names[node.leaf.identity]),)

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -26,15 +27,15 @@ from gradsan.session.session import Session
 importlib.import_module("gradsan.report.tables")  # it registers how the tables print
 
 _UNKNOWN_SCALE = (
-    "There are no norms, since a GradScaler is in use and it is not known whether it has unscaled these gradients."
-    " Call grads() between its unscale_() and its update()."
+    "There are no norms, since a GradScaler is in use and it is not known whether it has unscaled"
+    " these gradients. Call grads() between its unscale_() and its update()."
 )
 
 
 def grads(model: torch.nn.Module, optimizer: Optimizer | None = None) -> Gradients:
-    """The model's gradients, layer by layer. Call it after backward(), and before the optimizer's step.
+    """The model's gradients, layer by layer. Call it between backward() and the optimizer's step.
 
-    With `optimizer` it also gives the update that the step will make, by taking that step on a copy.
+    With `optimizer` it also gives the update that the step will make, by stepping a copy.
     With a GradScaler, call it after unscale_() or inside gradsan.watch().
     """
     known = models.given(arguments.model(model))
@@ -61,22 +62,19 @@ def _measure(
     optimizer: Optimizer | None,
     session: Session | None,
 ) -> Gradients:
-    heap, evidence = graph_nodes.callers_heap(), Evidence()
-    calls = reversed(session.history.calls if session else [])
-    call = next((call for call in calls if call.accumulates and not call.nested), None)
+    heap = graph_nodes.callers_heap()
     optimizers = [link.value for link in heap.instances(Optimizer)]
-    optimizers += session.recorder.optimizers.living().values() if session else []
-    optimizers += [optimizer] if optimizer else []
-    evidence.held = _held_by(optimizers)
+    call = None
+    gradient_of: Callable[[torch.Tensor], torch.Tensor | None] = _gradient_of
+    if session:
+        call = _last_filling_call(session)
+        optimizers += session.recorder.optimizers.living().values()
+        gradient_of = session.recorder.gradients.of
+    if optimizer:
+        optimizers.append(optimizer)
 
-    evidence.readings = gradients.read(
-        parameters, session.recorder.gradients.of if session else _gradient_of
-    )
-    roots = [nodes.settled_grad_fn(link.value) for link in heap.tensors if link.value.requires_grad]
-    graph = nodes.walk(filter(None, roots)) or {}
-    uses = layers.first_uses(graph)
-    evidence.routes.add(graph)
-    evidence.uses = {key: sequence for key, sequence in uses.items() if key in evidence.readings}
+    evidence = Evidence(gradients.read(parameters, gradient_of), held=_held_by(optimizers))
+    _add_order_of_layers(evidence, heap)
     if session and call and call.traced:
         evidence.cuts = layers.suspects(call.cuts, session.history.traced(Cut, call.index))
 
@@ -107,35 +105,55 @@ def _measure(
     return result
 
 
+def _last_filling_call(session: Session) -> Call | None:
+    for call in reversed(session.history.calls):
+        if call.accumulates and not call.nested:
+            return call
+    return None
+
+
+def _add_order_of_layers(evidence: Evidence, heap: Heap) -> None:
+    """From the graphs that the caller still holds, such as that of the loss."""
+    roots = [nodes.graph_of(link.value) for link in heap.tensors]
+    graph = nodes.walk(filter(None, roots)) or {}
+    evidence.routes.add(graph)
+    for leaf, sequence in layers.first_uses(graph).items():
+        if leaf in evidence.readings:
+            evidence.uses[leaf] = sequence
+
+
 def _gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     return parameter.grad if parameter.is_leaf else None
 
 
 def _held_by(optimizers: list[Optimizer]) -> set[int]:
-    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    held: set[int] = set()
+    for optimizer in optimizers:
+        held.update(map(id, parameters_of(optimizer)))
+    return held
+
+
+def _unscaled_by(scaler: GradScaler, optimizers: list[Optimizer]) -> list[Optimizer]:
+    return [optimizer for optimizer in optimizers if scaling.has_unscaled(scaler, optimizer)]
 
 
 def _watched_scales(
     session: Session, call: Call, optimizers: list[Optimizer], evidence: Evidence
 ) -> dict[int, float] | None:
-    """The scale of each gradient that is still scaled; None if that is not known."""
-    ledger, scaler = session.recorder.gradients, session.recorder.gradients.scaler
+    """The scale of each gradient that is still scaled. None if that is not known."""
+    ledger = session.recorder.gradients
+    scaler = ledger.scaler
     if scaler is None or not ledger.was_scaled(call):
         return {}
-    stepped = {update.optimizer for update in session.history.updates_since(call.index)}
+    unscaled = _unscaled_by(scaler, optimizers)
+    updated = {update.optimizer for update in session.history.updates_since(call.index)}
     numbers = session.recorder.optimizers.numbers
-    done = [
-        one
-        for one in optimizers
-        if scaling.has_unscaled(scaler, one) or numbers.get(id(one)) in stepped
-    ]
-    scaled = evidence.readings.keys() - _held_by(done)
-    # After an overflow the scaler skips the step unseen, and lowers its scale.
-    has_overflowed = any(not math.isfinite(reading.norm) for reading in evidence.readings.values())
-    if scaled and (
-        has_overflowed
-        or (stepped and not any(scaling.has_unscaled(scaler, one) for one in optimizers))
-    ):
+    stepped = [optimizer for optimizer in optimizers if numbers.get(id(optimizer)) in updated]
+    scaled = evidence.readings.keys() - _held_by(unscaled + stepped)
+    # update() forgets who has unscaled and may change the scale. So does a step that overflowed.
+    scaler_has_updated = bool(updated) and not unscaled
+    has_overflowed = not all(math.isfinite(reading.norm) for reading in evidence.readings.values())
+    if scaled and (scaler_has_updated or has_overflowed):
         return None
     return dict.fromkeys(scaled, scaler.get_scale())
 
@@ -145,12 +163,12 @@ def _unwatched_scales(
 ) -> dict[int, float] | None:
     """A scaler and its gradients look the same before unscale_() as after update()."""
     scalers = [link.value for link in heap.instances(GradScaler) if scaling.is_in_use(link.value)]
-    if not scalers or not evidence.readings:
+    if not scalers:
         return {}
-    done = [
-        one for one in optimizers if any(scaling.has_unscaled(scaler, one) for scaler in scalers)
-    ]
-    return {} if evidence.readings.keys() <= _held_by(done) else None
+    unscaled = []
+    for scaler in scalers:
+        unscaled += _unscaled_by(scaler, optimizers)
+    return {} if evidence.readings.keys() <= _held_by(unscaled) else None
 
 
 def _without_norms(rows: list[Layer]) -> list[Layer]:
@@ -160,17 +178,17 @@ def _without_norms(rows: list[Layer]) -> list[Layer]:
 
 
 def _rehearse(optimizer: Optimizer, scales: dict[int, float], evidence: Evidence) -> None:
+    """Takes the step on a copy of the optimizer and its weights."""
     twin = copy.deepcopy(optimizer)
     pairs = list(zip(parameters_of(optimizer), parameters_of(twin), strict=True))
-    for original, other in pairs:
-        other.grad = (
-            None if original.grad is None else original.grad / scales.get(id(original), 1.0)
-        )
+    for original, copied in pairs:
+        copied.grad = None
+        if original.grad is not None:
+            copied.grad = original.grad / scales.get(id(original), 1.0)
     with randomness.preserved(parameters_of(twin)):
         twin.step()
-    evidence.after = evidence.before | {
-        id(original): gradients.excerpt(other) for original, other in pairs
-    }
-    evidence.obstacles = dict.fromkeys(
-        evidence.before, "not in this optimizer"
-    ) | layers.obstacles_in(optimizer)
+    evidence.after = dict(evidence.before)
+    for original, copied in pairs:
+        evidence.after[id(original)] = gradients.excerpt(copied)
+    evidence.obstacles = dict.fromkeys(evidence.before, "not in this optimizer")
+    evidence.obstacles |= layers.obstacles_in(optimizer)

@@ -17,8 +17,8 @@ from gradsan.report.pictures.sketch import variable_of
 MOST_LINES = 40
 
 
-def callers_heap(budget: holders.Limits = holders.QUESTION) -> holders.Heap:
-    return holders.search(stacks.users_frames(sys._getframe()), budget)  # noqa: SLF001
+def callers_heap() -> holders.Heap:
+    return holders.search(stacks.users_frames(sys._getframe()), holders.QUESTION)  # noqa: SLF001
 
 
 def look(outputs: Sequence[Any], also: Iterable[Any] = ()) -> Snapshot:
@@ -69,8 +69,8 @@ class GraphNode:
     @property
     def saves(self) -> list[SavedTensor]:
         return [
-            SavedTensor(s.name, s.state.value, s.shape, s.bytes, s.is_parameter)
-            for s in self._node.saves
+            SavedTensor(save.name, save.state.value, save.shape, save.bytes, save.is_parameter)
+            for save in self._node.saves
         ]
 
     @property
@@ -78,9 +78,12 @@ class GraphNode:
         return saved_bytes([self._node])
 
     def __repr__(self) -> str:
-        variable, source = self.variable, self.source
-        name = self.name.removeprefix("torch::autograd::")
-        return name + (f" (`{variable}`)" if variable else "") + (f" at {source}" if source else "")
+        text = self.name.removeprefix("torch::autograd::")
+        if self.variable:
+            text += f" (`{self.variable}`)"
+        if self.source:
+            text += f" at {self.source}"
+        return text
 
 
 def abridged(items: Sequence[Any], line: Any) -> list[str]:
@@ -96,10 +99,10 @@ def abridged(items: Sequence[Any], line: Any) -> list[str]:
 
 
 def why_blocked(node: Node) -> str:
-    if changed := [save.name for save in node.saves if save.state is State.MODIFIED]:
-        return f"its saved `{changed[0]}` has been overwritten in place"
+    for save in node.saves:
+        if save.state is State.MODIFIED:
+            return f"its saved `{save.name}` has been overwritten in place"
     call = node.ran_in
-    culprit = (
-        f"{call.api} at {call.stack[0]}" if call and call.stack else "an earlier backward pass"
-    )
-    return f"{culprit} has freed what it saved"
+    if call and call.stack:
+        return f"{call.api} at {call.stack[0]} has freed what it saved"
+    return "an earlier backward pass has freed what it saved"

@@ -18,28 +18,31 @@ def refuse_if_needed(taken: Snapshot) -> None:
             raise GraphError(
                 f"{GraphNode(node)} cannot run, because {graph_nodes.why_blocked(node)}"
             )
-        if obstacle := execution.obstacle(live):
+        obstacle = execution.obstacle(live)
+        if obstacle:
             raise GraphError(f"steps() cannot run {GraphNode(node)}: {obstacle}")
 
 
 def hooked_nodes(taken: Snapshot) -> set[int]:
-    hooked = [
-        tensor
-        for tensor in tensor_info.python_tensors()
-        if tensor_info.has_hooks(tensor) and tensor.requires_grad
-    ]
-    return {node.index for node in taken.find(hooked)} | {
-        index for index, live in enumerate(taken.live) if execution.has_node_hooks(live)
-    }
+    with_hooks = filter(tensor_info.has_hooks, tensor_info.python_tensors())
+    hooked_tensors = [tensor for tensor in with_hooks if tensor.requires_grad]
+    hooked = {node.index for node in taken.find(hooked_tensors)}
+    for index, live in enumerate(taken.live):
+        if execution.has_node_hooks(live):
+            hooked.add(index)
+    return hooked
 
 
 def caveats(taken: Snapshot, node: Node, incoming: list[Gradient], hooked: set[int]) -> list[str]:
-    live, found = taken.live[node.index], []
+    """Why this node may give other gradients under PyTorch's engine."""
+    live = taken.live[node.index]
+    reasons = []
     if node.index in hooked or node.op == "BackwardHookFunction":
-        found.append(f"a hook on {GraphNode(node)} was not run")
-    missing = isinstance(live, nodes.CustomNode) and any(gradient is None for gradient in incoming)
-    if missing and saves.forward_mentions(live, "set_materialize_grads"):
-        found.append(f"{node.name} got zeros where it may have asked for None")
+        reasons.append(f"a hook on {GraphNode(node)} was not run")
+    lacks_a_gradient = any(gradient is None for gradient in incoming)
+    is_custom = isinstance(live, nodes.CustomNode)
+    if is_custom and lacks_a_gradient and saves.forward_mentions(live, "set_materialize_grads"):
+        reasons.append(f"{node.name} got zeros where it may have asked for None")
     if node.leaf and torch.distributed.is_available() and torch.distributed.is_initialized():
-        found.append("the gradient is this process's own, not averaged over ranks")
-    return found
+        reasons.append("the gradient is this process's own, not averaged over ranks")
+    return reasons

@@ -21,22 +21,18 @@ def memory(loss: torch.Tensor, model: torch.nn.Module | None = None) -> Memory:
 
     Lines and modules are known only if the forward pass ran under gradsan.watch().
     """
-    outputs, given = (
-        arguments.tensors(loss, "loss"),
-        model is not None and models.given(arguments.model(model)),
-    )
+    outputs = arguments.tensors(loss, "loss")
+    known = None if model is None else models.given(arguments.model(model))
     with hiding.unobserved():
         heap = graph_nodes.callers_heap()
         optimizers = [link.value for link in heap.instances(Optimizer)]
         taken = counting.take(outputs, optimizers)
-        result = counting.measure(
-            taken, known := given or models.found(heap, attribution.seen_running(taken))
-        )
-        trained = {node.leaf.identity for node in taken.graph.nodes if node.leaf}
-        optimizers = [
-            one for one in optimizers if not trained.isdisjoint(map(id, parameters_of(one)))
-        ]
-        counting.add_training_state(result, known, optimizers, read_grad=True)
+        if known is None:
+            known = models.found(heap, attribution.seen_running(taken))
+        result = counting.measure(taken, known)
+        leaves = {node.leaf.identity for node in taken.graph.nodes if node.leaf}
+        involved = [each for each in optimizers if leaves & set(map(id, parameters_of(each)))]
+        counting.add_training_state(result, known, involved, read_grad=True)
     if not result.saved_bytes:
         result.notes.append(
             "This graph holds nothing. If backward() has freed it, call memory() before backward()."

@@ -1,5 +1,6 @@
 """gradsan.explain(), path() and shared()."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -25,27 +26,83 @@ class Explanation:
 
 
 def explain(tensor: torch.Tensor) -> Explanation:
-    """Says whether a tensor is a leaf and why, whether its .grad gets filled, and what its graph holds or has lost."""
+    """Says whether a tensor is a leaf and why, if it gets a .grad, and what its graph holds."""
     arguments.tensor(tensor, "the argument of explain()")
     with hiding.unobserved():
-        heap = graph_nodes.callers_heap()
-        name = next(
-            (f"`{heap.holder(link)}`" for link in heap.tensors if link.value is tensor),
-            "This tensor",
-        )
+        name = _name_of(tensor)
         if tensor.grad_fn is None:
             gets_grad = tensor.requires_grad and not _is_cut_view(tensor)
             return Explanation(True, gets_grad, _about_leaf(tensor, name))
         graph = graph_nodes.look([tensor]).graph
+    sentences = _about_non_leaf(tensor, name, graph) + _about_graph(graph)
+    return Explanation(False, tensor.retains_grad, tuple(sentences))
+
+
+def _name_of(tensor: torch.Tensor) -> str:
+    heap = graph_nodes.callers_heap()
+    for link in heap.tensors:
+        if link.value is tensor:
+            return f"`{heap.holder(link)}`"
+    return "This tensor"
+
+
+def _variables(some: Iterable[Node]) -> list[str]:
+    return [f"`{name}`" for name in map(variable_of, some) if name]
+
+
+def _in_brackets(text: str) -> str:
+    return f" ({text})" if text else ""
+
+
+def _is_cut_view(tensor: torch.Tensor) -> bool:
+    """A view made under no_grad says that it requires grad, and passes none on."""
+    base = tensor_info.base_of(tensor)
+    return base is not tensor and base.requires_grad
+
+
+def _about_leaf(tensor: torch.Tensor, name: str) -> tuple[str, ...]:
+    if _is_cut_view(tensor):
+        return (
+            f"{name} is a leaf: it is a view made under no_grad,"
+            " so no graph leads from it to its base.",
+            "Its .grad stays None.",
+        )
+    if not tensor.requires_grad:
+        return (
+            f"{name} is a leaf, as is every tensor that does not require grad: it has no graph.",
+            _why_it_needs_no_grad(tensor),
+            "Its .grad is not filled.",
+        )
+    state = "it is None so far"
+    if tensor.grad is not None:
+        state = "it already holds a gradient, which the next one is added to"
+    return (
+        f"{name} is a leaf: it requires grad, and no recorded op computed it.",
+        f"A backward pass through anything computed from it fills its .grad; {state}.",
+    )
+
+
+def _why_it_needs_no_grad(tensor: torch.Tensor) -> str:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return f"Its type, {tensor.dtype}, cannot have gradients."
+    if tensor.is_inference():
+        return "It was made under inference_mode."
+    if isinstance(tensor, torch.nn.Parameter):
+        return "It is a frozen parameter."
+    return "Nothing that it came from required grad, or it was detached or made under no_grad."
+
+
+def _about_non_leaf(tensor: torch.Tensor, name: str, graph: Graph) -> list[str]:
     root = graph.root_nodes[0]
-    sources = listing((f"`{v}`" for node in graph.inputs_of(root) if (v := variable_of(node))), 2)
-    made = f"{root.op}{f' at {root.site}' if root.site else ''} computed it from"
+    op = f"{root.op} at {root.site}" if root.site else root.op
+    sources = _in_brackets(listing(_variables(graph.inputs_of(root)), 2))
     sentences = [
-        f"{name} is not a leaf: {made} a tensor that requires grad{f' ({sources})' if sources else ''}."
+        f"{name} is not a leaf: {op} computed it from a tensor that requires grad{sources}."
     ]
     if root.op in VIEW_OPS | {"ToCopy", "Clone"}:
         sentences.append(
-            "Indexing, reshaping, casting and moving are ops like any other: each gives a new tensor with a grad_fn."
+            "Indexing, reshaping, casting and moving are ops like any other:"
+            " each gives a new tensor with a grad_fn."
         )
     if tensor.retains_grad:
         sentences.append(
@@ -53,67 +110,30 @@ def explain(tensor: torch.Tensor) -> Explanation:
         )
     else:
         sentences.append(
-            "Gradient passes through it, but its .grad stays None unless you call retain_grad() on it first."
+            "Gradient passes through it, but its .grad stays None"
+            " unless you call retain_grad() on it first."
         )
-    return Explanation(False, tensor.retains_grad, (*sentences, *_about_graph(graph)))
-
-
-def _is_cut_view(tensor: torch.Tensor) -> bool:
-    """A view made under no_grad says that it requires grad, and passes none on."""
-    return tensor_info.base_of(tensor) is not tensor and tensor_info.base_of(tensor).requires_grad
-
-
-def _about_leaf(tensor: torch.Tensor, name: str) -> tuple[str, ...]:
-    if _is_cut_view(tensor):
-        return (
-            f"{name} is a leaf: it is a view made under no_grad, so no graph leads from it to its base.",
-            "Its .grad stays None.",
-        )
-    if tensor.requires_grad:
-        state = (
-            "it is None so far"
-            if tensor.grad is None
-            else "it already holds a gradient, which the next one is added to"
-        )
-        return (
-            f"{name} is a leaf: it requires grad, and no recorded op computed it.",
-            f"A backward pass through anything computed from it fills its .grad; {state}.",
-        )
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        reason = f"Its type, {tensor.dtype}, cannot have gradients."
-    elif tensor.is_inference():
-        reason = "It was made under inference_mode."
-    elif isinstance(tensor, torch.nn.Parameter):
-        reason = "It is a frozen parameter."
-    else:
-        reason = (
-            "Nothing that it came from required grad, or it was detached or made under no_grad."
-        )
-    return (
-        f"{name} is a leaf, as is every tensor that does not require grad: it has no graph.",
-        reason,
-        "Its .grad is not filled.",
-    )
+    return sentences
 
 
 def _about_graph(graph: Graph) -> list[str]:
     leaves = [node for node in graph.nodes if node.leaf]
-    names = listing(f"`{name}`" for node in leaves if (name := variable_of(node)))
-    reach = count(len(leaves), "leaf", "leaves") + (f" ({names})" if names else "")
-    sentences = [
-        f"Its graph has {count(len(graph.nodes) - len(leaves), 'op')} and reaches {reach}."
-    ]
-    result = plan.plan_pass(graph)
-    if freed := sum(node.has(State.FREED) for node in graph.nodes):
+    ops = count(len(graph.nodes) - len(leaves), "op")
+    reach = count(len(leaves), "leaf", "leaves") + _in_brackets(listing(_variables(leaves)))
+    sentences = [f"Its graph has {ops} and reaches {reach}."]
+    freed = sum(node.has(State.FREED) for node in graph.nodes)
+    if freed:
         sentences.append(f"{freed:,} of them lost the tensors that they saved.")
+
+    result = plan.plan_pass(graph)
     if result.blocked:
-        sentences.append(
-            f"backward() through it fails at {GraphNode(result.blocked)}: {graph_nodes.why_blocked(result.blocked)}."
-        )
+        reason = graph_nodes.why_blocked(result.blocked)
+        sentences.append(f"backward() through it fails at {GraphNode(result.blocked)}: {reason}.")
     elif result.frees:
-        holders = count(len(result.frees), "op")
+        held = size(saved_bytes(graph.nodes))
+        savers = count(len(result.frees), "op")
         sentences.append(
-            f"It holds {size(saved_bytes(graph.nodes))} saved by {holders}, parameters apart; backward() frees that."
+            f"It holds {held} saved by {savers}, parameters apart; backward() frees that."
         )
     elif not freed:
         sentences.append(
@@ -126,36 +146,28 @@ class Path(list[GraphNode]):
     """From the output's node down to the tensor's."""
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [
-                f"Gradient gets there by {count(len(self), 'node')}:",
-                *graph_nodes.abridged(self, "  {}".format),
-            ]
-        )
+        heading = f"Gradient gets there by {count(len(self), 'node')}:"
+        return "\n".join([heading, *graph_nodes.abridged(self, "  {}".format)])
 
 
 def path(output: torch.Tensor, tensor: torch.Tensor) -> Path | None:
-    """A shortest way by which gradient gets from the output to the tensor; None if there is none."""
+    """A shortest way by which gradient gets from the output to the tensor, or None."""
     arguments.tensor(output, "output")
     arguments.tensor(tensor, "tensor")
     taken = graph_nodes.look([output])
     goals = taken.find([tensor])
     if not goals:
         return None
-
-    def delivers(
-        node: Node,
-    ) -> bool:  # an op with several outputs may be in the graph through another of them
-        edges = taken.live[node.index].next_functions
-        return any(
-            i == goals[0].index and slot == tensor.output_nr
-            for i, (_, slot) in zip(node.inputs, edges, strict=True)
-        )
-
+    goal = goals[0]
     if goals == taken.graph.root_nodes and output.output_nr == tensor.output_nr:
-        return Path([GraphNode(goals[0])])
-    route = taken.graph.route(taken.graph.root_nodes, delivers)
-    return None if route is None else Path(map(GraphNode, [*route, goals[0]]))
+        return Path([GraphNode(goal)])
+
+    def takes_the_tensor(node: Node) -> bool:
+        # An op with several outputs may be in the graph through another of them.
+        return (taken.live[goal.index], tensor.output_nr) in taken.live[node.index].next_functions
+
+    route = taken.graph.route(taken.graph.root_nodes, takes_the_tensor)
+    return None if route is None else Path(map(GraphNode, [*route, goal]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -177,53 +189,65 @@ class Sharing:
 
 
 def shared(a: torch.Tensor, b: torch.Tensor) -> Sharing:
-    """What the graphs of two tensors have in common, and whether backward() on one breaks the other."""
-    taken = graph_nodes.look(
-        [
-            *arguments.tensors(arguments.tensor(a, "a"), "a"),
-            *arguments.tensors(arguments.tensor(b, "b"), "b"),
-        ]
-    )
+    """What the graphs of two tensors share, and whether backward() on one breaks the other."""
+    first = arguments.tensors(arguments.tensor(a, "a"), "a")
+    second = arguments.tensors(arguments.tensor(b, "b"), "b")
+    taken = graph_nodes.look(first + second)
     graph = taken.graph
-    second = set(graph.below(graph.root_nodes[1:]))
-    common = [node for node in graph.below(graph.root_nodes[:1]) if node in second]
-    ops, leaves = [node for node in common if not node.leaf], [node for node in common if node.leaf]
-    verdicts = {
-        node: plan.fails_once_freed(
-            node, is_custom=isinstance(taken.live[node.index], nodes.CustomNode)
-        )
-        for node in ops
-    }
-    fragile = [node for node, verdict in verdicts.items() if verdict]
-    breaks = True if fragile else None if None in verdicts.values() else False
+    under_second = set(graph.below(graph.root_nodes[1:]))
+    common = [node for node in graph.below(graph.root_nodes[:1]) if node in under_second]
+    ops = [node for node in common if not node.leaf]
+    leaves = [node for node in common if node.leaf]
 
-    sentences = [
-        f"The two graphs share {count(len(ops), 'op') if ops else 'no op'} and {count(len(leaves), 'leaf', 'leaves')}."
-    ]
-    if ops:
-        inner = set(ops)
-        entries = [
-            n for n in ops if n.index in graph.roots or not inner.issuperset(graph.consumers_of(n))
-        ]
-        sentences.append(f"They meet at {listing(map(str, map(GraphNode, entries)))}.")
+    fragile = []
+    breaks: bool | None = False
+    for node in ops:
+        is_custom = isinstance(taken.live[node.index], nodes.CustomNode)
+        fails = plan.fails_once_freed(node, is_custom=is_custom)
+        if fails:
+            fragile.append(node)
+        elif fails is None:
+            breaks = None
     if fragile:
-        already = any(node.has(State.FREED) for node in fragile)
-        sentences.append(
-            f"backward() on one breaks the other: it frees what {listing(map(str, map(GraphNode, fragile)))} saved."
-            + (" That has happened already." if already else "")
+        breaks = True
+
+    shared_ops = count(len(ops), "op") if ops else "no op"
+    sentences = [f"The two graphs share {shared_ops} and {count(len(leaves), 'leaf', 'leaves')}."]
+    if ops:
+        sentences.append(f"They meet at {_listed(_meeting_points(graph, ops))}.")
+    sentences.append(_whether_it_breaks(breaks, fragile, ops, leaves))
+    tensors = list(map(taken.variable, leaves))
+    return Sharing(list(map(GraphNode, ops)), tensors, breaks, tuple(sentences))
+
+
+def _listed(some: list[Node]) -> str:
+    return listing(str(GraphNode(node)) for node in some)
+
+
+def _meeting_points(graph: Graph, shared_ops: list[Node]) -> list[Node]:
+    inside = set(shared_ops)
+    points = []
+    for node in shared_ops:
+        if node.index in graph.roots or not inside.issuperset(graph.consumers_of(node)):
+            points.append(node)
+    return points
+
+
+def _whether_it_breaks(
+    breaks: bool | None, fragile: list[Node], ops: list[Node], leaves: list[Node]
+) -> str:
+    if breaks:
+        sentence = f"backward() on one breaks the other: it frees what {_listed(fragile)} saved."
+        if any(node.has(State.FREED) for node in fragile):
+            sentence += " That has happened already."
+        return sentence
+    if breaks is None:
+        return (
+            "Whether backward() on one breaks the other depends on"
+            " whether a custom backward reads its saves."
         )
-    elif breaks is None:
-        sentences.append(
-            "Whether backward() on one breaks the other depends on whether a custom backward reads its saves."
-        )
-    else:
-        reason = "the shared ops need no saved tensor" if ops else "a leaf has nothing to free"
-        sentences.append(
-            f"backward() on one leaves the other working{f': {reason}' if common else ''}."
-        )
-    return Sharing(
-        [GraphNode(node) for node in ops],
-        [taken.variable(node) for node in leaves],
-        breaks,
-        tuple(sentences),
-    )
+    if ops:
+        return "backward() on one leaves the other working: the shared ops need no saved tensor."
+    if leaves:
+        return "backward() on one leaves the other working: a leaf has nothing to free."
+    return "backward() on one leaves the other working."

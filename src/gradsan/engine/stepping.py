@@ -22,25 +22,24 @@ from gradsan.observe.weights.gradients import norm_of, values_of
 def _backward(
     taken: Snapshot, outputs: list[torch.Tensor], seeds: list[torch.Tensor]
 ) -> Iterator[tuple[Node, list[Gradient], list[Gradient]]]:
-    """The whole engine. Yields each node with the gradients that it got and those that it passed on."""
-    graph, live = taken.graph, taken.live
+    """The whole engine. It yields each node with the gradients that it got and passed on."""
+    graph = taken.graph
+    live = taken.live
     # A node may run once everything that used its outputs has delivered a gradient.
-    waiting = Counter(
-        graph.roots + [i for node in graph.nodes for i in node.inputs if i is not None]
-    )
+    waiting: Counter[int | None] = Counter(graph.roots)
+    for node in graph.nodes:
+        waiting.update(node.inputs)
     received: dict[int, list[Gradient]] = {}
     ready: list[Ready] = []
 
     def deliver(index: int, slot: int, gradient: Gradient) -> Gradient:
         totals = received.setdefault(index, [None] * len(nodes.output_forms(live[index])))
         if gradient is not None:
-            gradient = execution.fit(
-                gradient, live[index], slot
-            )  # undoes broadcasting and type promotion
+            # This undoes the broadcasting and the type promotion of the forward op.
+            gradient = execution.fit(gradient, live[index], slot)
+            # A value that was used twice gets the sum of both gradients.
             total = totals[slot]
-            totals[slot] = (
-                gradient if total is None else total + gradient
-            )  # a value used twice gets the sum
+            totals[slot] = gradient if total is None else total + gradient
         waiting[index] -= 1
         if not waiting[index]:
             heapq.heappush(ready, Ready.of(graph.nodes[index]))
@@ -52,10 +51,9 @@ def _backward(
         node = heapq.heappop(ready).node  # the one that the forward pass made last
         incoming = received.pop(node.index)
         outgoing = [] if node.leaf else execution.run(live[node.index], incoming)
-        for i, (index, (_, slot)) in enumerate(
-            zip(node.inputs, live[node.index].next_functions, strict=True)
-        ):
-            outgoing[i] = None if index is None else deliver(index, slot, outgoing[i])
+        for position, (_, slot) in enumerate(live[node.index].next_functions):
+            index = node.inputs[position]
+            outgoing[position] = None if index is None else deliver(index, slot, outgoing[position])
         yield node, incoming, outgoing
 
 
@@ -82,19 +80,25 @@ class Step:
         line = f"{self.node}: {_summary(self.grads_in)}"
         if self.leaf is None:
             line += f" -> {_summary(self.grads_out)}"
-        if saves := self.node.saves:
-            line += f"; backward() frees {', '.join(save.name for save in saves)} ({size(self.node.saved_bytes)})"
-        return line + "".join(f"; MAY DIFFER: {caveat}" for caveat in self.caveats)
+        if self.node.saves:
+            names = ", ".join(save.name for save in self.node.saves)
+            line += f"; backward() frees {names} ({size(self.node.saved_bytes)})"
+        for caveat in self.caveats:
+            line += f"; MAY DIFFER: {caveat}"
+        return line
 
 
 def _summary(gradients: tuple[Gradient, ...]) -> str:
-    def described(gradient: torch.Tensor) -> str:
-        shape = "nested" if gradient.is_nested else dimensions(gradient.shape)
-        return f"{shape} " + (
-            "without values" if gradient.is_meta else f"norm {norm_of(values_of(gradient)):.3g}"
-        )
+    return ", ".join(map(_describe, gradients))
 
-    return ", ".join("-" if gradient is None else described(gradient) for gradient in gradients)
+
+def _describe(gradient: Gradient) -> str:
+    if gradient is None:
+        return "-"
+    shape = "nested" if gradient.is_nested else dimensions(gradient.shape)
+    if gradient.is_meta:
+        return f"{shape} without values"
+    return f"{shape} norm {norm_of(values_of(gradient)):.3g}"
 
 
 class Steps(Iterator[Step]):
@@ -103,7 +107,9 @@ class Steps(Iterator[Step]):
     def __init__(
         self, outputs: list[torch.Tensor], seeds: list[torch.Tensor], create_graph: bool
     ) -> None:
-        self._outputs, self._seeds, self._create_graph = outputs, seeds, create_graph
+        self._outputs = outputs
+        self._seeds = seeds
+        self._create_graph = create_graph
         self._taken = graph_nodes.look(outputs)
         limits.refuse_if_needed(self._taken)
         self._hooked = limits.hooked_nodes(self._taken)
@@ -113,15 +119,15 @@ class Steps(Iterator[Step]):
         engine = _backward(self._taken, self._outputs, self._seeds)
         inherited: dict[int | None, tuple[str, ...]] = {}
         while True:
-            with torch.set_grad_enabled(
-                self._create_graph
-            ):  # not across the yield, where the caller's code runs
+            # The mode must not last across the yield, where the caller's code runs.
+            with torch.set_grad_enabled(self._create_graph):
                 ran = next(engine, None)
             if ran is None:
                 return
             node, incoming, outgoing = ran
             own = limits.caveats(self._taken, node, incoming, self._hooked)
-            if caveats := tuple(dict.fromkeys([*inherited.pop(node.index, ()), *own])):
+            caveats = tuple(dict.fromkeys([*inherited.pop(node.index, ()), *own]))
+            if caveats:
                 for index in node.inputs:
                     inherited[index] = (*inherited.get(index, ()), *caveats)
             leaf = self._taken.variable(node) if node.leaf else None
@@ -136,7 +142,8 @@ class Steps(Iterator[Step]):
 
     def __repr__(self) -> str:
         graph = self._taken.graph
-        return f"<{len(graph.nodes):,} backward steps over {size(saved_bytes(graph.nodes))} of saves, to iterate>"
+        saved = size(saved_bytes(graph.nodes))
+        return f"<{len(graph.nodes):,} backward steps over {saved} of saves, to iterate>"
 
 
 def steps(outputs: Any, grad_outputs: Any = None, *, create_graph: bool = False) -> Steps:

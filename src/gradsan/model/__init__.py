@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Imports the parts of a report that most runs lack, when a type such as "model.memory.Memory" is looked up."""
+        """Imports a part of a report that most runs lack, when its type is first looked up."""
         if name not in ("comparison", "gradients", "memory", "picture", "ranks"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")

@@ -29,34 +29,35 @@ def decode(kind: type[T], value: object, where: str = "report") -> T:
 
 @cache
 def _required(kind: Any) -> list[str]:
-    return [
-        name
-        for name, given in inspect.signature(kind).parameters.items()
-        if given.default is given.empty
-    ]
+    parameters = inspect.signature(kind).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:
+    origin = get_origin(kind)
+    arguments = get_args(kind)
+    if origin is types.UnionType:  # the only unions are those with None
         return None if value is None else _decode(arguments[0], value, where)
     if _is_record(kind) and isinstance(value, dict):
-        known = {
-            key: _decode(hint, value[key], f"{where}.{key}")
-            for key, hint in _hints(kind).items()
-            if key in value
-        }
-        if missing := [name for name in _required(kind) if name not in known]:
-            raise ValueError(f"{where} has no {missing[0]!r}")
-        return kind(**known)
+        return _decode_record(kind, value, where)
     if origin is list and isinstance(value, list):
         return [_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
     if origin is tuple and isinstance(value, list) and len(value) == len(arguments):
-        return tuple(
-            _decode(hint, item, where) for hint, item in zip(arguments, value, strict=True)
-        )
+        pairs = zip(arguments, value, strict=True)
+        return tuple(_decode(hint, item, where) for hint, item in pairs)
     if origin is dict and isinstance(value, dict):
         return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     raise ValueError(f"{where} has the wrong type")
+
+
+def _decode_record(kind: Any, value: dict[str, Any], where: str) -> Any:
+    fields = {}
+    for name, hint in _hints(kind).items():
+        if name in value:
+            fields[name] = _decode(hint, value[name], f"{where}.{name}")
+    for name in _required(kind):
+        if name not in fields:
+            raise ValueError(f"{where} has no {name!r}")
+    return kind(**fields)

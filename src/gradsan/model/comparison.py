@@ -1,4 +1,4 @@
-"""The outcome of `gradsan compare`. These fields are part of the JSON report: add to them, never rename."""
+"""The outcome of `gradsan compare`. The fields are in the JSON report: add, but never rename."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,7 @@
-"""What a program was seen to do. A leaf, a tensor that requires grad and that no op made, is known by its id."""
+"""What a program was seen to do.
+
+A leaf is a tensor that requires grad and that no op made. Here it is known by its id().
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -30,7 +33,7 @@ class Call:
     traced: bool = False
     """Whether all that led up to it, since the call before, was traced."""
     leaves: frozenset[int] | None = None
-    """The leaves whose .grad it fills. This and the following are known only if its graph was walked."""
+    """The leaves whose .grad it fills. This and the rest are known only if it was walked."""
     depends: frozenset[int] | None = None
     """All leaves of its graph, whether it fills their .grad or not."""
     inputs: frozenset[int] = frozenset()
@@ -43,7 +46,7 @@ class Call:
     reruns: frozenset[Stack] = frozenset()
     """The earlier calls that ran, or may have run, some of its nodes."""
     freed_before: frozenset[float] | None = None
-    """The sequence numbers of the nodes that were freed when it began; known if it came with no new forward pass."""
+    """The nodes that were already freed when it began, if it came with no new forward pass."""
     is_scaled: bool = False
     """Whether a GradScaler multiplied its loss."""
 
@@ -52,7 +55,7 @@ class Call:
         return "backward()" if self.accumulates else "grad()"
 
     def has_made(self, sequence: float) -> bool:
-        """Whether the pass itself made that node. Those of a device's thread have fractions, just below its range."""
+        """Whether the pass itself made that node. A GPU's nodes lie just below its range."""
         return self.sequences.start - 1 < sequence < self.sequences.stop
 
     @property
@@ -145,13 +148,13 @@ class Cut(Traced):
     total: float | None = None
     """The sum of the single numbers that went on so; None for arrays and lists."""
     terms: frozenset[float] = frozenset()
-    """The sequence numbers of the nodes that it cut off, and of those that they only add up or scale."""
+    """The sequence numbers of the nodes that it cut off, and of those they only add or scale."""
     way: tuple[Waypoint, ...] = ()
     """One way down from the value that was cut, for a picture."""
 
 
 class Sources(NamedTuple):
-    """The cuts that a value comes from, and those that it may come from by way of Python numbers or NumPy."""
+    """The cuts that a value comes from, and those it may come from through NumPy or numbers."""
 
     cuts: tuple[Cut, ...] = ()
     guessed: tuple[Cut, ...] = ()
@@ -159,7 +162,7 @@ class Sources(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Constant(Traced):
-    """A single number without a graph, or a rebuilt tensor, was added to or stacked with one that has a graph."""
+    """A scalar without a graph, or a rebuilt tensor, was added to or stacked with a graph."""
 
     node: float
     """The sequence number of the node that took it."""
@@ -220,7 +223,7 @@ class Use(Traced):
 
 @dataclass(slots=True, eq=False)
 class Dropped(Traced):
-    """The result of a use was let go of by the user's function that made it, and not handed to its caller."""
+    """The user's function that made the result of a use let go of it, and did not return it."""
 
     use: Use
 
@@ -238,7 +241,7 @@ class Replica:
     uses: dict[int, "Use"] = field(default_factory=dict)
     """The last traced op that took each of them."""
     entries: dict[int, Stack] = field(default_factory=dict)
-    """For each of them, the place from which the model was called, when a traced op first took it."""
+    """For each of them, where the model was called from when a traced op first took it."""
     methods: frozenset[int] = frozenset()
     """The ids of the model's own code."""
     sizes: frozenset[int] = frozenset()
@@ -276,7 +279,7 @@ class WrongGradient(NamedTuple):
     argument: int
     given: float | None
     expected: float
-    """Both are slopes along the direction in which they differ most. None if no gradient was given."""
+    """Both are slopes along the direction of most difference. None if no gradient was given."""
     error: float
     """Relative, over all the directions that were tried."""
     factor: float | None = None
@@ -306,7 +309,7 @@ class NonFiniteOp(NamedTuple):
 
 @dataclass(slots=True)
 class NonFinite:
-    """In the call under way, the loss is not finite, or a gradient that is not has reached a leaf."""
+    """The running call's loss is not finite, or a gradient that is not has reached a leaf."""
 
     call: Call
     node: int
@@ -317,14 +320,14 @@ class NonFinite:
     in_forward: bool = False
     forward_op: NonFiniteOp | None = None
     is_inherited: bool = False
-    """The node was given the value, or it is compiled or custom code, in which the op cannot be seen."""
+    """The node was given the value, or is compiled or custom code that cannot be seen into."""
     is_masked: bool = False
     """The loss is finite though the forward pass was not, so something hides the value from it."""
 
 
 @dataclass(slots=True)
 class NonFiniteLoss:
-    """The loss of the call that is about to run is not finite. The program may yet skip the update."""
+    """The loss of the coming call is not finite. The program may yet skip the update."""
 
     call: Call
     maker: NonFinite | None
@@ -345,7 +348,7 @@ class Audit:
     without_rate: frozenset[int] = frozenset()
     """Those of them whose learning rates are all zero."""
     is_last: bool = False
-    """It is taken at the end of a run or a cell, when only the weights of optimizers can be reached."""
+    """It is taken at the end of a run or a cell, when only optimizers lead to the weights."""
     scale_has_collapsed: bool = False
     """Whether a GradScaler has skipped so many steps in a row that its scale is next to nothing."""
 

@@ -51,7 +51,7 @@ class Detached(Failure):
 
 @dataclass
 class KeptValue:
-    """A tensor without a graph that an object holds. It comes from a cut, or its place held a graph before."""
+    """A tensor without a graph that an object holds. It was cut, or replaced one with a graph."""
 
     holder: Holder
     cuts: tuple[Cut, ...]
@@ -76,7 +76,7 @@ class UnusedInput(Failure):
 
 @dataclass
 class BadGradients(Failure):
-    """The backward of a custom Function gave too many or too few gradients, or one of the wrong form."""
+    """A custom Function's backward gave too many or too few gradients, or one of a wrong form."""
 
     function: CustomFunction
     node: Node
@@ -106,7 +106,7 @@ class ReadyTwice(Failure):
 
 @dataclass
 class Uncaught:
-    """An exception from outside any backward call has ended the program, the watched block, the test or the cell."""
+    """An exception from outside any backward call has ended the program, block, test or cell."""
 
     stack: Stack
 

@@ -39,7 +39,7 @@ KINDS = (
 
 
 CHANGES = ("nothing", "later-steps", "one-loss", "gradients", "updates", "model")
-"""What a fix may change, each with all that comes before it. docs/fixing.md says what is checked for each."""
+"""What a fix may change. Each includes those before it. docs/fixing.md says what is checked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Fix:
     rival: bool = False
     """The run cannot tell whether this fix or the first one is meant."""
     changes: str | None = None
-    """One of CHANGES: `gradsan fix` refuses an edit that changes more. None, if it is not stated, allows the most."""
+    """One of CHANGES. `gradsan fix` refuses an edit that changes more. None allows the most."""
 
 
 @dataclass(slots=True)
@@ -107,7 +107,7 @@ class Finding:
     """For a leak: steps, each with the number of nodes held up to it."""
     picture: "model.picture.Picture | None" = None
     evidence: str | None = None
-    """Whether the origin was "observed" or "inferred"; None if there is no origin, or the report does not say."""
+    """Whether the origin was "observed" or "inferred". None if unknown, or without one."""
     raises: bool = False
     """Whether PyTorch raised an exception for it."""
     growth_unit: str = "step"
@@ -115,7 +115,7 @@ class Finding:
 
     @property
     def cause(self) -> str:
-        """Equal for findings that one change would mend, whichever process or step they come from."""
+        """Equal for findings that one change would mend, from whichever process or step."""
         if self.origin is None:
             return f"{self.kind} {self.trigger and self.trigger.line} {self.names[:1]}"
         return f"{self.kind} {self.origin.file}:{self.origin.line}"
@@ -186,7 +186,7 @@ class Report:
     compiled: bool = False
     """Whether code ran under torch.compile, where its ops cannot be traced."""
     rank_logs: "list[model.ranks.RankLog]" = field(default_factory=list)
-    """Checksums of weights, if some ranks ran elsewhere. `gradsan report` compares those of several machines."""
+    """Checksums of weights, if some ranks ran elsewhere. `gradsan report` compares them."""
     comparison: "model.comparison.Comparison | None" = None
     """From `gradsan compare`."""
     stopped_after: int | None = None

@@ -1,7 +1,8 @@
-"""What a table of gradients shows: where the gradient vanishes or explodes, and which layers do not learn."""
+"""What a table of gradients shows: where they vanish or explode, and which layers do not learn."""
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradsan.model.gradients import FROZEN, NOT_FINITE, UNUSED, Gradients, Layer, Sample
@@ -10,7 +11,7 @@ from gradsan.model.words import count, listing
 _FAR = 1e3
 """The layers of a healthy model often differ a hundredfold."""
 _FAR_FOR_A_BRANCH = 1e6
-"""For a layer that the gradient passes by. Those for the queries and keys of attention start out very weak."""
+"""For a layer beside the main path. Attention's queries and keys start out very weak."""
 ComesBy = Callable[[Layer, Layer], bool]
 """Whether the gradient of a layer comes by a later one."""
 
@@ -26,7 +27,7 @@ class Fall(NamedTuple):
     layer: Layer
     peak: Layer
     unexplained: float
-    """The ratio of their gradients, without what the layers' sizes and small weights account for."""
+    """The ratio of their gradients, less what the layers' sizes and small weights account for."""
 
 
 def conclude(gradients: Gradients, comes_by: ComesBy) -> None:
@@ -42,10 +43,12 @@ def conclude(gradients: Gradients, comes_by: ComesBy) -> None:
         *_unreached(gradients),
         *_stuck(rows),
     ]
-    gradients.problem = problems[0].summary if problems else ""
-    gradients.conclusions = [problem.sentence for problem in problems] or [
-        _nothing_stands_out(rows, falls)
-    ]
+    if problems:
+        gradients.problem = problems[0].summary
+        gradients.conclusions = [problem.sentence for problem in problems]
+    else:
+        gradients.problem = ""
+        gradients.conclusions = [_nothing_stands_out(rows, falls)]
 
 
 def _nothing_stands_out(rows: list[Layer], falls: list[Fall]) -> str:
@@ -57,35 +60,46 @@ def _nothing_stands_out(rows: list[Layer], falls: list[Fall]) -> str:
     if len(norms) == 1:
         sentence = f"One layer has a gradient, with a norm of {norms[0]:.2g}."
     else:
-        sentence = f"Nothing stands out: {len(norms):,} layers have gradients, with norms from {min(norms):.2g}"
-        sentence += f" to {max(norms):.2g}."
+        sentence = (
+            f"Nothing stands out: {len(norms):,} layers have gradients,"
+            f" with norms from {min(norms):.2g} to {max(norms):.2g}."
+        )
     if any(fall.unexplained < _FAR <= _ratio(fall.peak, fall.layer) for fall in falls):
         sentence += (
             " Some are small because a later layer has small weights, as after starting at zero."
         )
-    if unused := [row for row in rows if row.reason == UNUSED]:
+    unused = [row for row in rows if row.reason == UNUSED]
+    if unused:
         sentence += f" The loss does not use {_names(unused)}."
     return sentence
 
 
 def _not_finite(rows: list[Layer]) -> Iterator[Problem]:
-    if spoiled := [row for row in rows if row.reason == NOT_FINITE]:
-        sentence = f"The gradient is NaN or infinite in {_names(spoiled)}. `gradsan run --nan` finds the first such op."
+    nonfinite = [row for row in rows if row.reason == NOT_FINITE]
+    if nonfinite:
+        sentence = (
+            f"The gradient is NaN or infinite in {_names(nonfinite)}."
+            " `gradsan run --nan` finds the first such op."
+        )
         yield Problem("the gradient is not finite", sentence)
 
 
 def _growing(samples: list[Sample]) -> Iterator[Problem]:
-    """Only layers that had a gradient from the start count, since unfreezing others is no explosion."""
+    """Only layers with a gradient from the start count, since unfreezing others is no explosion."""
     finite = [sample for sample in samples if sample.norms]
     if len(finite) < 3:
         return
     # A student that starts as a copy of its teacher has next to no gradient in its first step.
-    first, last = max(finite[:2], key=lambda sample: math.hypot(*sample.norms.values())), finite[-1]
+    first = max(finite[:2], key=lambda sample: math.hypot(*sample.norms.values()))
+    last = finite[-1]
     before = math.hypot(*first.norms.values())
     after = math.hypot(*(last.norms.get(name, 0) for name in first.norms))
     if before and after >= _FAR * before:
-        sentence = f"The gradient explodes as training goes on: its norm grew from {before:.2g} in step {first.step}"
-        yield Problem("the gradient explodes", f"{sentence} to {after:.2g} in step {last.step}.")
+        sentence = (
+            "The gradient explodes as training goes on: its norm grew"
+            f" from {before:.2g} in step {first.step} to {after:.2g} in step {last.step}."
+        )
+        yield Problem("the gradient explodes", sentence)
 
 
 def _later(rows: list[Layer], position: int, comes_by: ComesBy) -> list[Layer]:
@@ -106,10 +120,11 @@ def _exploding(rows: list[Layer], comes_by: ComesBy) -> Iterator[Problem]:
     nearest, reference = large[-1]
     nearest.mark = f"explodes here: {_times(nearest, reference)} larger than at {reference.name}"
     largest, reference = max(large, key=lambda pair: _norm(pair[0]))
+    layers = _names([row for row, _ in large])
     sentence = (
-        f"The gradient explodes on its way to the input, in {_names([row for row, _ in large])}."
+        f"The gradient explodes on its way to the input, in {layers}. At layer `{largest.name}`"
+        f" it is {_times(largest, reference)} larger than at `{reference.name}`."
     )
-    sentence += f" At layer `{largest.name}` it is {_times(largest, reference)} larger than at `{reference.name}`."
     yield Problem("the gradient explodes", sentence)
 
 
@@ -117,25 +132,26 @@ def _vanishing(rows: list[Layer], falls: list[Fall]) -> Iterator[Problem]:
     if rows and not any(row.norm for row in rows):
         yield Problem("the gradient is zero", "The gradient is exactly zero in every layer.")
         return
-    depth = next((i for i, fall in enumerate(falls) if fall.unexplained < _FAR), len(falls))
-    if faint := falls[:depth]:
+    faint = list(takewhile(lambda fall: fall.unexplained >= _FAR, falls))
+    if faint:
         faint[-1].layer.mark = f"vanishes here: {_smallness(faint[-1])}"
         yield Problem(
             "the gradient vanishes", _faint_sentence("on its way to the input, in", faint)
         )
-    if branches := [fall for fall in falls[depth:] if fall.unexplained >= _FAR_FOR_A_BRANCH]:
+    branches = [fall for fall in falls[len(faint) :] if fall.unexplained >= _FAR_FOR_A_BRANCH]
+    if branches:
         for fall in branches:
             fall.layer.mark = f"vanishes: {_smallness(fall)}"
         yield Problem("the gradient vanishes", _faint_sentence("in", branches))
 
 
 def _falls(rows: list[Layer], comes_by: ComesBy) -> list[Fall]:
-    """A layer that starts at zero, as LoRA's second matrix does, passes little gradient on until it has grown."""
+    """A layer that starts at zero, as LoRA's second matrix does, passes little gradient on."""
     falls: list[Fall] = []
     for position, row in enumerate(rows):
         later = _later(rows, position, comes_by)
         peak = max([*reversed(later), row], key=_norm)
-        sizes = [one.weight_size for one in later if one.norm and one.weight_size is not None]
+        sizes = [each.weight_size for each in later if each.norm and each.weight_size is not None]
         least_weight = min(sizes, default=math.inf)
         unexplained = _ratio(peak, row)
         if row.weight_size and least_weight < row.weight_size:
@@ -150,19 +166,18 @@ def _faint_sentence(where: str, falls: list[Fall]) -> str:
     if not worst.layer.norm:
         return f"{sentence} At layer `{worst.layer.name}` it is exactly zero."
     times = _times(worst.peak, worst.layer)
-    return f"{sentence} At layer `{worst.layer.name}` it is {times} smaller than at `{worst.peak.name}`."
+    comparison = f"{times} smaller than at `{worst.peak.name}`"
+    return f"{sentence} At layer `{worst.layer.name}` it is {comparison}."
 
 
 def _smallness(fall: Fall) -> str:
-    return (
-        f"{_times(fall.peak, fall.layer)} smaller than at {fall.peak.name}"
-        if fall.layer.norm
-        else "exactly zero"
-    )
+    if not fall.layer.norm:
+        return "exactly zero"
+    return f"{_times(fall.peak, fall.layer)} smaller than at {fall.peak.name}"
 
 
 def _unreached(gradients: Gradients) -> Iterator[Problem]:
-    """A layer may only be waiting for its turn, as a generator does, or not be meant to learn, as a target network."""
+    """A generator may be waiting for its turn, and a target network is not meant to learn."""
     reached = {name for sample in gradients.samples for name in sample.norms}
     by_reason: dict[str, list[Layer]] = {}
     for row in gradients.rows:
@@ -190,7 +205,7 @@ def _norm(row: Layer) -> float:
 
 
 def _ratio(large: Layer, small: Layer) -> float:
-    """A layer with few values has a small norm, so the size of a single value has to differ as much."""
+    """A layer with few values has a small norm, so single values have to differ as much."""
     if not small.norm:
         return math.inf if large.norm else 1.0
     return _norm(large) / small.norm * min(1.0, math.sqrt(small.values / large.values))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property, lru_cache
-from itertools import takewhile
 
 from gradsan.model.events import Call, Cut
 from gradsan.model.holder import Holder
@@ -16,32 +15,11 @@ Shape = tuple[int, ...]
 ModulePath = tuple[str, ...]
 """A module's name in its model, split at the dots."""
 
-VIEW_OPS = frozenset(
-    {
-        "View",
-        "UnsafeView",
-        "ReshapeAlias",
-        "T",
-        "Transpose",
-        "Permute",
-        "Select",
-        "Slice",
-        "Squeeze",
-        "Unsqueeze",
-    }
-    | {
-        "Expand",
-        "Alias",
-        "AsStrided",
-        "Unbind",
-        "Split",
-        "SplitWithSizes",
-        "Diagonal",
-        "Unfold",
-        "ViewAsReal",
-    }
-    | {"ViewAsComplex", "Conj"}
-)
+VIEW_OPS = frozenset({
+    "View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Select", "Slice", "Squeeze",
+    "Unsqueeze", "Expand", "Alias", "AsStrided", "Unbind", "Split", "SplitWithSizes", "Diagonal",
+    "Unfold", "ViewAsReal", "ViewAsComplex", "Conj",
+})  # fmt: skip
 LINEAR_OPS = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"}
 )
@@ -98,6 +76,7 @@ class Node:
     """The nodes that it passes gradients to; None for an operand that needs none."""
     saves: tuple[Save, ...] = ()
     reads_saves: bool | None = True
+    """Whether its backward asks for them. None if that cannot be told."""
     opaque: bool = False
     """It may have saves that cannot be listed."""
     shape: Shape | None = None
@@ -162,7 +141,7 @@ class Graph:
     def below(
         self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None
     ) -> list[Node]:
-        """The starts and what they were computed from, nearest first, going on only past `through` nodes."""
+        """The starts and what they come from, nearest first. It goes on only past `through`."""
         return _reach(starts, self._inputs, through)
 
     def above(
@@ -178,14 +157,14 @@ class Graph:
     def route(self, starts: Iterable[Node], goal: Callable[[Node], bool]) -> list[Node] | None:
         """A shortest way down from one of the starts to a goal."""
         came_from: dict[Node, Node | None] = dict.fromkeys(starts)
-        queue, inputs = list(came_from), self._inputs
+        queue = list(came_from)
         for node in queue:
             if goal(node):
                 way = [node]
                 while (previous := came_from[way[-1]]) is not None:
                     way.append(previous)
                 return way[::-1]
-            for other in inputs[node.index]:
+            for other in self.inputs_of(node):
                 if other not in came_from:
                     came_from[other] = node
                     queue.append(other)
@@ -210,47 +189,51 @@ def _reach(
 
 def saved_bytes(nodes: Iterable[Node], *, parameters: bool = False) -> int:
     """The bytes behind the nodes' saves, each storage counted once."""
-    sizes = {
-        save.storage: save.bytes
-        for node in nodes
-        for save in node.saves
-        if save.is_parameter == parameters
-    }
+    sizes = {}
+    for node in nodes:
+        for save in node.saves:
+            if save.is_parameter == parameters:
+                sizes[save.storage] = save.bytes
     return sum(sizes.values())
 
 
 def charges(nodes: Iterable[Node]) -> dict[Node, list[Save]]:
-    """Each storage under the first node that saved it, so that any sums over nodes add up to the total."""
+    """Each storage under the first node that saved it, so that sums over nodes give the total."""
     seen: set[int | None] = {None}
-    found: dict[Node, list[Save]] = {}
-    for node in sorted((node for node in nodes if node.saves), key=lambda node: node.sequence):
+    by_node: dict[Node, list[Save]] = {}
+    savers = [node for node in nodes if node.saves]
+    for node in sorted(savers, key=lambda node: node.sequence):
         for save in node.saves:
             if not save.is_parameter and save.storage not in seen:
                 seen.add(save.storage)
-                found.setdefault(node, []).append(save)
-    return found
+                by_node.setdefault(node, []).append(save)
+    return by_node
 
 
 def weights(graph: Graph) -> set[Node]:
     """The parameters, and the views and casts of them."""
-    found = [node for node in graph.nodes if node.leaf and node.leaf.is_parameter]
-    for node in found:
-        found += [
-            user
-            for user in graph.consumers_of(node)
-            if user.op in _RESHAPES and len(user.inputs) == 1
-        ]
-    return set(found)
+    queue = [node for node in graph.nodes if node.leaf and node.leaf.is_parameter]
+    for node in queue:
+        for consumer in graph.consumers_of(node):
+            if consumer.op in _RESHAPES and len(consumer.inputs) == 1:
+                queue.append(consumer)
+    return set(queue)
 
 
 def common_module(paths: Collection[ModulePath]) -> ModulePath:
-    """The innermost one that is around all of them."""
-    pairs = zip(min(paths), max(paths), strict=False)
-    return tuple(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    """The innermost module that is around all of them."""
+    common = []
+    for first, last in zip(min(paths), max(paths), strict=False):
+        if first != last:
+            break
+        common.append(first)
+    return tuple(common)
 
 
 def describe_save(save: Save) -> str:
     if save.shape is None:
         return f"{save.name} ({save.state.value})"
-    weight = "parameter" if save.is_parameter else size(save.bytes)
-    return f"{save.name} {dimensions(save.shape)} ({weight}{', overwritten' if save.state is State.MODIFIED else ''})"
+    remark = "parameter" if save.is_parameter else size(save.bytes)
+    if save.state is State.MODIFIED:
+        remark += ", overwritten"
+    return f"{save.name} {dimensions(save.shape)} ({remark})"

@@ -59,24 +59,30 @@ class History:
         return max((other.index + 1 for other in self.calls if other.step < call.step), default=0)
 
     def ways_to(self, call: Call, *others: Call) -> list[Site]:
-        """The callers that tell a call from those that reach the same line another way, innermost first."""
-        rivals = {
-            other.stack for other in (*self.calls, *others) if other.stack[:1] == call.stack[:1]
-        }
-        forks = {
-            next((a for a, b in zip(call.stack, rival, strict=False) if a != b), None)
-            for rival in rivals
-        }
+        """The callers that tell a call from others that reach the same line, innermost first."""
+        forks = set()
+        for other in (*self.calls, *others):
+            if other.stack[:1] == call.stack[:1]:
+                forks.add(_first_difference(call.stack, other.stack))
         return [site for site in dict.fromkeys(call.stack) if site in forks]
 
     def leaves_of(self, call: Call) -> frozenset[int]:
-        """What the call reached, or else what its line reached when that was last walked."""
-        alike = (other for other in (call, *reversed(self.calls)) if other.stack == call.stack)
-        return next((other.leaves for other in alike if other.leaves is not None), frozenset())
+        """What the call filled, or else what its line filled when that was last walked."""
+        for other in (call, *reversed(self.calls)):
+            if other.stack == call.stack and other.leaves is not None:
+                return other.leaves
+        return frozenset()
 
     def depends_of(self, call: Call) -> frozenset[int] | None:
         """The leaves of its graph, or else of its line's when that was last walked."""
-        alike = (
-            other.depends for other in (call, *reversed(self.calls)) if other.stack == call.stack
-        )
-        return next((depends for depends in alike if depends is not None), None)
+        for other in (call, *reversed(self.calls)):
+            if other.stack == call.stack and other.depends is not None:
+                return other.depends
+        return None
+
+
+def _first_difference(stack: Stack, other: Stack) -> Site | None:
+    for site, other_site in zip(stack, other, strict=False):
+        if site != other_site:
+            return site
+    return None

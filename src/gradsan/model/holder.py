@@ -42,12 +42,11 @@ class Holder:
     @property
     def depth(self) -> int:
         """How many parts belong to the variable, and not to the containers inside it."""
-        attributes = [
-            i
-            for i, part in enumerate(self.parts)
-            if part.access == "attribute" and part.container not in RECORDS
-        ]
-        return attributes[-1] + 1 if attributes else 0
+        depth = 0
+        for position, part in enumerate(self.parts, 1):
+            if part.access == "attribute" and part.container not in RECORDS:
+                depth = position
+        return depth
 
     @property
     def variable(self) -> str:
@@ -65,9 +64,11 @@ class Holder:
 
     def collection(self) -> "Holder | None":
         """The same path, ending in the largest container on the way."""
-        sizes = [
-            (part.size, i)
-            for i, part in enumerate(self.parts)
-            if part.access in ("index", "key") and part.container != "module"
-        ]
-        return Holder(self.root, self.parts[: max(sizes)[1] + 1], self.frame) if sizes else None
+        containers = []
+        for position, part in enumerate(self.parts, 1):
+            if part.access in ("index", "key") and part.container != "module":
+                containers.append((part.size, position))
+        if not containers:
+            return None
+        _, position = max(containers)
+        return Holder(self.root, self.parts[:position], self.frame)

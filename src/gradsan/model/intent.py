@@ -17,8 +17,8 @@ _TOKEN = re.compile("\0([^\0]*)\0")
 @dataclass(frozen=True, slots=True)
 class Intent:
     action: str
-    """For a statement "before", "after", "rewrite", "remove" or "unwrap"; for an expression "replace",
-    "set-keyword", "drop-keyword" or, if it is a decorator, "undecorate"."""
+    """For a statement, one of ON_STATEMENTS. For an expression "replace", "set-keyword",
+    "drop-keyword" or, if it is a decorator, "undecorate"."""
     file: str
     span: Span
     code: str = ""
@@ -48,33 +48,30 @@ class Quote(NamedTuple):
 
 
 def imported(name: str) -> str:
-    """Stands for a module, or a name in one, however the file imports it. A missing import is added."""
+    """Stands for a module or a name in one, as the file imports it. A missing import is added."""
     return f"\0{json.dumps(name)}\0"
 
 
 def new_call(name: str) -> str:
-    """Stands for the name of a method or function which the edit means to call, though it may have an effect."""
+    """Stands for a method or function that the edit means to call, though it may have an effect."""
     return f"\0{json.dumps({'call': name})}\0"
 
 
-TORCH, NN = imported("torch"), imported("torch.nn")
+TORCH = imported("torch")
+NN = imported("torch.nn")
 
 
 def fill(code: str, spell: Callable[[Quote | str], str], call_prefix: str = "") -> str:
-    """`spell` gets each quote, and each name that is to be imported. `call_prefix` marks the new calls."""
+    """`spell` gets each quote, and each name to import. `call_prefix` marks the new calls."""
 
     def spelled(token: re.Match[str]) -> str:
-        if isinstance(given := json.loads(token[1]), str):
+        given = json.loads(token[1])
+        if isinstance(given, str):
             return spell(given)
         if isinstance(given, dict):
             return f"{call_prefix}{given['call']}"
         span, is_statement, changes = given
-        return spell(
-            Quote(
-                tuple(span),
-                is_statement,
-                tuple((tuple(at), action, new) for at, action, new in changes),
-            )
-        )
+        changes = tuple((tuple(at), action, new) for at, action, new in changes)
+        return spell(Quote(tuple(span), is_statement, changes))
 
     return _TOKEN.sub(spelled, code)

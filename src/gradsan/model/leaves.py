@@ -18,12 +18,12 @@ class LeafState:
     first_step: int | None = None
     """When a walked call first reached it, from `since` on."""
     changed: bool | None = False
-    """Whether it has been trained from `since` on. None if it is unknown, as until a GPU has answered."""
+    """Whether it has been trained from `since` on. None until a GPU has answered."""
     has_gradient: bool | None = True
     """Whether some element of its .grad is not zero."""
     requires_grad: bool = True
     since: int = 0
-    """The step in which it was first seen, or in which the audit last found that it had stopped training."""
+    """The step in which it was first seen, or in which the audit last found that it had stalled."""
     trained_by: Call | None = None
     """If it has trained and then stopped: the first call that reached it then."""
     has_moved: bool = False

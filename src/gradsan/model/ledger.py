@@ -16,12 +16,12 @@ Entry = Literal[
     "cleared",
     "applied",
 ]
-"""A gradient is "read" by anything but torch.nn, and also "inspected" if the reader is the user's own code."""
+"""Anything but torch.nn can have "read" a gradient. The user's own code has also "inspected" it."""
 _MOST_LEAVES = 100_000
 
 
 class Ledger:
-    """Time is the number of backward calls that had begun. Only walked and traced steps leave entries."""
+    """Time is the number of backward calls begun. Only walked and traced steps leave entries."""
 
     def __init__(self) -> None:
         self._times: defaultdict[Entry, dict[int, int]] = defaultdict(dict)

@@ -34,7 +34,7 @@ class Row:
 
 @dataclass(slots=True, repr=False)
 class Memory:
-    """Each table has its largest row first. Those by line, module and op each add up to `saved_bytes`.
+    """Each table has its largest row first. Those by line, module and op add up to `saved_bytes`.
 
     That by module is empty if the modules were not recorded.
     """

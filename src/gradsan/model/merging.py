@@ -1,13 +1,14 @@
 """One finding per cause, from many processes or machines."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 from gradsan.model.finding import Finding, Report, Weights
 
 
 def _cause_anywhere(finding: Finding) -> object:
-    """Machines may keep the program in different folders, so a file is known by its name and the line by its text."""
+    """Machines may keep the program in different folders, so only a file's name counts."""
     if finding.origin is None:
         return finding.cause
     name = finding.origin.file.replace("\\", "/").rpartition("/")[2]
@@ -18,8 +19,9 @@ def _cause_anywhere(finding: Finding) -> object:
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     merged: dict[object, Finding] = {}
     for finding in findings:
-        first = merged.get(key := _cause_anywhere(finding), finding)
-        worst = min(first, finding, key=lambda one: one.priority)
+        key = _cause_anywhere(finding)
+        first = merged.get(key, finding)
+        worst = finding if finding.priority < first.priority else first
         merged[key] = dataclasses.replace(worst, ranks=sorted({*first.ranks, *finding.ranks}))
     return sorted(merged.values(), key=lambda finding: finding.priority)
 
@@ -34,26 +36,31 @@ def busiest(processes: Iterable[Weights | None]) -> Weights | None:
 
 
 def merge_reports(reports: list[Report]) -> Report:
-    return dataclasses.replace(
-        reports[0],
-        findings=merge_findings(finding for report in reports for finding in report.findings),
-        exit_status=next((report.exit_status for report in reports if report.exit_status != 0), 0),
-        processes=sum(report.processes for report in reports),
-        backward_calls=sum(report.backward_calls for report in reports),
-        steps=max(report.steps for report in reports),
-        silenced=max(report.silenced for report in reports),
-        memory=max(
-            filter(None, (r.memory for r in reports)), key=lambda one: one.saved_bytes, default=None
-        ),
-        gradients=next((report.gradients for report in reports if report.gradients), None),
-        weights=busiest(report.weights for report in reports),
-        rank_logs=[log for report in reports for log in report.rank_logs],
-        compiled=any(report.compiled for report in reports),
-        crash=next((report.crash for report in reports if report.crash), None),
-        too_short_for=[
-            kind
-            for kind in reports[0].too_short_for
-            if all(kind in r.too_short_for for r in reports)
-        ],
-        notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
+    return functools.reduce(_merge, reports[1:], _tidied(reports[0]))
+
+
+def _tidied(report: Report) -> Report:
+    notices = list(dict.fromkeys(report.notices))
+    return dataclasses.replace(report, findings=merge_findings(report.findings), notices=notices)
+
+
+def _merge(first: Report, second: Report) -> Report:
+    memories = filter(None, (first.memory, second.memory))
+    merged = dataclasses.replace(
+        first,
+        findings=first.findings + second.findings,
+        exit_status=second.exit_status if first.exit_status == 0 else first.exit_status,
+        processes=first.processes + second.processes,
+        backward_calls=first.backward_calls + second.backward_calls,
+        steps=max(first.steps, second.steps),
+        silenced=max(first.silenced, second.silenced),
+        memory=max(memories, key=lambda memory: memory.saved_bytes, default=None),
+        gradients=first.gradients or second.gradients,
+        weights=busiest((first.weights, second.weights)),
+        rank_logs=first.rank_logs + second.rank_logs,
+        compiled=first.compiled or second.compiled,
+        crash=first.crash or second.crash,
+        too_short_for=[kind for kind in first.too_short_for if kind in second.too_short_for],
+        notices=first.notices + second.notices,
     )
+    return _tidied(merged)

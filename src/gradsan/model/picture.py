@@ -18,7 +18,8 @@ class Box:
     """A tensor that several boxes save counts in the first."""
     saves: list[str] = field(default_factory=list)
     marks: list[str] = field(default_factory=list)
-    """Any of: output, leaf, shared, freed, modified, fault, fails, nan, event, frees, input (from outside a box)."""
+    """Any of: output, leaf, shared, freed, modified, fault, fails, nan, event, frees, and input
+    (which comes from outside a box)."""
     remark: str = ""
     order: int | None = None
     """Its place in the backward pass; None if it does not run."""

@@ -15,12 +15,14 @@ class Pass:
     """In order, up to the node that fails."""
     frees: list[Node]
     blocked: Node | None
-    doubts: list[Node]
+    uncertain: list[Node]
     """Nodes of which it cannot be known whether they fail."""
 
     @property
     def fails(self) -> bool | None:
-        return True if self.blocked else None if self.doubts else False
+        if self.blocked:
+            return True
+        return None if self.uncertain else False
 
 
 class Ready(int):
@@ -38,29 +40,43 @@ class Ready(int):
 def order(
     graph: Graph, inputs: Iterable[Node] | None = None, *, accumulates: bool = True
 ) -> list[Node]:
-    """The nodes that a pass runs if none fails: a node waits for all its consumers, and the youngest goes first."""
-    if inputs is None and graph.whole_pass is not None:
-        return list(graph.whole_pass)
-    reached = graph.below(graph.root_nodes)
-    visited = needed = set(reached)
+    """The nodes that a pass runs if none fails.
+
+    A node waits for all its consumers. Of the nodes that are ready, the youngest goes first.
+    """
     if inputs is not None:
-        wanted = visited.intersection(inputs)
-        # grad() takes the gradient at an input without running its node; backward() runs it.
-        needed = set(
-            graph.above(
-                wanted if accumulates else [c for n in wanted for c in graph.consumers_of(n)]
-            )
-        )
-        visited = needed | wanted
+        return _order_for_inputs(graph, inputs, accumulates=accumulates)
+    if graph.whole_pass is None:
+        reached = set(graph.below(graph.root_nodes))
+        graph.whole_pass = _run_in_order(graph, reached, visited=reached, needed=reached)
+    return list(graph.whole_pass)
 
+
+def _order_for_inputs(graph: Graph, inputs: Iterable[Node], *, accumulates: bool) -> list[Node]:
+    """Only the nodes on the way to the inputs run."""
+    reached = set(graph.below(graph.root_nodes))
+    wanted = reached.intersection(inputs)
+    lowest = list(wanted)
+    if not accumulates:  # grad() takes the gradient at an input without running its node
+        lowest = [consumer for node in wanted for consumer in graph.consumers_of(node)]
+    needed = set(graph.above(lowest))
+    return _run_in_order(graph, reached, visited=needed | wanted, needed=needed)
+
+
+def _run_in_order(
+    graph: Graph, reached: set[Node], *, visited: set[Node], needed: set[Node]
+) -> list[Node]:
+    """`visited` nodes get their turn in the engine's queue, but only `needed` ones then run."""
     waiting = [0] * len(graph.nodes)
-    for index in graph.roots + [
-        index for user in reached for index in user.inputs if index is not None
-    ]:
+    for index in graph.roots:
         waiting[index] += 1
+    for node in reached:
+        for target in graph.inputs_of(node):
+            waiting[target.index] += 1
 
+    runs: list[Node] = []
     ready: list[Ready] = []
-    runs, targets = [], graph.root_nodes
+    targets = graph.root_nodes
     while True:
         arrived = []
         for target in targets:
@@ -73,14 +89,12 @@ def order(
             for target in arrived:
                 heapq.heappush(ready, Ready.of(target))
             if not ready:
-                break
+                return runs
             node = heapq.heappop(ready).node
+        targets = []
         if node in needed:
             runs.append(node)
-        targets = graph.inputs_of(node) if node in needed else []
-    if inputs is None:
-        graph.whole_pass = list(runs)
-    return runs
+            targets = graph.inputs_of(node)
 
 
 def fails(node: Node) -> bool | None:
@@ -94,7 +108,9 @@ def fails_once_freed(node: Node, *, is_custom: bool) -> bool | None:
     """Whether the node can run only once."""
     if is_custom:
         return node.reads_saves
-    return True if node.saves or node.op == "CopySlices" else None if node.opaque else False
+    if node.saves or node.op == "CopySlices":
+        return True
+    return None if node.opaque else False
 
 
 def plan_pass(
@@ -105,22 +121,19 @@ def plan_pass(
     retain_graph: bool = False,
     keep: Iterable[Node] = (),
 ) -> Pass:
-    runs, doubts, blocked = [], [], None
+    result = Pass(runs=[], frees=[], blocked=None, uncertain=[])
     for node in order(graph, inputs, accumulates=accumulates):
         verdict = fails(node)
         if verdict:
-            blocked = node
+            result.blocked = node
             break
         if verdict is None:
-            doubts.append(node)
-        runs.append(node)
-    kept = set(graph.below(keep))
-    frees = (
-        []
-        if retain_graph
-        else [node for node in runs if node not in kept and _holds_something(node)]
-    )
-    return Pass(runs, frees, blocked, doubts)
+            result.uncertain.append(node)
+        result.runs.append(node)
+    if not retain_graph:
+        kept = set(graph.below(keep))
+        result.frees = [node for node in result.runs if node not in kept and _holds_something(node)]
+    return result
 
 
 def _holds_something(node: Node) -> bool:

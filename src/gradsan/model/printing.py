@@ -1,4 +1,4 @@
-"""How findings and tables print. gradsan.report registers the text of each, so that the data need not import it."""
+"""How findings and tables print. gradsan.report registers each, so the data need not import it."""
 
 from functools import singledispatch
 

@@ -55,7 +55,7 @@ class HalfStep:
     """For how many steps it has been doing that."""
     dtype: str
     stuck: dict[int, Percentage]
-    """For each weight: of a sample of its values that get a gradient, the share that has never changed."""
+    """For each weight: of its sampled values with a gradient, the share that has never changed."""
 
 
 @dataclass(slots=True, eq=False)
@@ -94,14 +94,14 @@ class DropoutInEvalMode:
     """Its type."""
     rate: float
     way: Literal["default", "asked", "attention", "new layer"]
-    """A function's `training` argument was left at its default or was given; or it was attention's `dropout_p`;
-    or it was a Dropout layer that is no part of the model."""
+    """A function's `training` argument was left at its default or was given; or it was
+    attention's `dropout_p`; or it was a Dropout layer that is no part of the model."""
     mode: EvalMode
 
 
 @dataclass(slots=True)
 class LiveStateUsed:
-    """A state_dict was loaded or saved after a step or another load had changed the weights that it shares."""
+    """A state_dict was loaded or saved after a step or a load had changed the weights it shares."""
 
     taken: Stack
     taken_in: int
@@ -113,7 +113,7 @@ class LiveStateUsed:
 
 @dataclass(slots=True)
 class SelfAverage:
-    """A part of a weight was added to that same weight, as a running average would add it to its copy."""
+    """A part of a weight was added to that same weight, where a running average wants a copy."""
 
     stack: Stack
     leaf: int
@@ -130,7 +130,7 @@ class Converted:
 
 @dataclass(slots=True)
 class UnseenWrite:
-    """A saved tensor was changed by a way that autograd's check does not see, before the call that needs it."""
+    """A saved tensor was changed, unseen by autograd's check, before the call that needs it."""
 
     call: Call
     saved: Stack

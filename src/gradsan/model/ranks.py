@@ -16,7 +16,7 @@ class SharedWeight:
     group: list[int] = field(default_factory=list)
     """The ranks over which DDP averages its gradient, if it does."""
     began_constant: bool = False
-    """Whether its values were all alike at the start. Shards and experts then begin equal by chance."""
+    """Whether its values were all alike at the start. Shards then begin equal by chance."""
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class RankLog:
     stepped: Site | None = None
     stepped_source: str = ""
     exchanges_weights: bool = False
-    """Whether the program itself sends weights between the ranks after its updates, as local SGD does."""
+    """Whether the program sends weights between the ranks after its updates, as local SGD does."""
 
     def extend(self, later: "RankLog") -> None:
         """A long run is thinned out in the middle, alike on every rank."""

@@ -1,4 +1,7 @@
-"""What `gradsan compare` keeps of one run. These fields are the format of a baseline: add to them, never rename."""
+"""What `gradsan compare` keeps of one run.
+
+These fields are the format of a baseline: add to them, but never rename one.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +9,7 @@ from gradsan.model.site import Site
 
 SKETCH_SIZE = 32
 Sketch = list[float]
-"""Random projections of a tensor. Two sketches are about as far apart as their tensors, and they add up as those do."""
+"""Random projections of a tensor. Sketches differ and add up about as their tensors do."""
 FLOAT32 = 2.0**-23
 """A precision: the distance from 1 to the next number."""
 
@@ -46,7 +49,7 @@ class WeightUpdate:
 
 @dataclass(slots=True)
 class Summary:
-    """Sums over the elements of tensors. They do not depend on how a batch is ordered, split or laid out."""
+    """Sums over elements, which do not depend on how a batch is ordered, split or laid out."""
 
     count: int = 0
     total: float = 0.0
@@ -82,7 +85,7 @@ class Op:
     """The indices of the ops whose results it took."""
     result: Summary = field(default_factory=Summary)
     first_result: Summary = field(default_factory=Summary)
-    """Only the first time in each forward pass. In a loop, all later rounds inherit a difference."""
+    """Only the first time in each forward pass, since a loop's later rounds inherit a change."""
     gradient: Summary | None = None
     """What reached its result."""
     first_gradient: Summary | None = None
@@ -133,7 +136,7 @@ class Update:
     groups: list[dict[str, str]] = field(default_factory=list)
     """The settings of each group of parameters, with the optimizer's class."""
     loss: float | None = None
-    """Summed over the backward calls, averaged over the ranks, and without the factor of a GradScaler."""
+    """Summed over the backward calls, averaged over the ranks, and without a GradScaler's scale."""
     loss_factor: float = 1.0
     """By how much a GradScaler and the ranks make the gradients inside a backward pass larger."""
     calls: int = 0
@@ -155,7 +158,7 @@ class Update:
 
 @dataclass(slots=True)
 class Noise:
-    """How far one weight's gradient and change moved when the weights were rounded differently, as norms."""
+    """How far a weight's gradient and change moved, as norms, when it was rounded differently."""
 
     gradient: float
     change: float
@@ -183,7 +186,7 @@ class Orders:
     updates: int
     without_dropout: bool = False
     trace_from: int | None = None
-    """From this update on, every op's result is summed up. None: from the first, for as long as that is cheap."""
+    """From this update on, every op's result is summed. None: from the first, while it is cheap."""
     is_eager: bool = False
     perturb_from: int | None = None
     """Just before this update, each weight is moved a little, as other rounding would."""

@@ -41,7 +41,7 @@ class Run:
 
     @property
     def stopped(self) -> bool:
-        return any(one.stopped for one in self.progress)
+        return any(process.stopped for process in self.progress)
 
     @property
     def ended(self) -> bool:
@@ -50,11 +50,11 @@ class Run:
 
     @property
     def step(self) -> int:
-        return max((one.step for one in self.progress), default=0)
+        return max((process.step for process in self.progress), default=0)
 
     @property
     def updates(self) -> int:
-        return max((one.updates for one in self.progress), default=0)
+        return max((process.updates for process in self.progress), default=0)
 
     @property
     def status(self) -> int:
@@ -63,9 +63,9 @@ class Run:
     @property
     def crashed(self) -> bool:
         """A program may also choose a status other than 0."""
-        return self.status != 0 and (
-            self.report.crash is not None or self.status < 0 or len(self.progress) != 1
-        )
+        if self.status == 0:
+            return False
+        return self.report.crash is not None or self.status < 0 or len(self.progress) != 1
 
 
 @dataclass

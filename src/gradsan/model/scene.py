@@ -22,7 +22,7 @@ class Scene:
     """The optimizers of each parameter, by its identity."""
     search_gave_up: bool = False
     attached: set[str] = field(default_factory=set)
-    """The identifiers of all variables that hold a tensor with a graph; only if the heap was searched."""
+    """The identifiers of the variables that hold a graph, if the heap was searched."""
     shared: dict[str, Any] = field(default_factory=dict)
     """What several kinds work out from it, so that they do so once."""
     leaf_names: dict[int, str] = field(default_factory=dict)

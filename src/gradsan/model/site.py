@@ -32,11 +32,14 @@ def innermost(stack: Stack) -> Site | None:
 
 def divergence(a: Stack, b: Stack) -> tuple[int, int] | None:
     """Where two stacks part: the index in each of the last frame that both are in."""
-    i, j = len(a) - 1, len(b) - 1
-    while i >= 0 and j >= 0 and a[i] == b[j]:
-        i, j = i - 1, j - 1
-    if i >= 0 and j >= 0 and (a[i].file, a[i].function) == (b[j].file, b[j].function):
-        return i, j
+    i = len(a) - 1
+    j = len(b) - 1
+    while i >= 0 and j >= 0:
+        if a[i] != b[j]:
+            is_same_function = (a[i].file, a[i].function) == (b[j].file, b[j].function)
+            return (i, j) if is_same_function else None
+        i -= 1
+        j -= 1
     return None
 
 

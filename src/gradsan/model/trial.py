@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 NEEDED_STEPS = 5
 """A patched program must get this far past the fault."""
 WANTED_STEPS = 60
-"""It goes this far if that takes less than `QUICK_SECONDS`, because a leak shows only after many steps."""
+"""A trial goes this far if that takes under `QUICK_SECONDS`, since a leak needs many steps."""
 QUICK_SECONDS = 20.0
 GRACE_SECONDS = 2.0
 """It goes on at least this long, so that a small program also runs the code after its loop."""
@@ -24,8 +24,8 @@ SORTS = {
 }
 """The sorts of state, each with the user's word for it.
 
-A setting belongs to a group of parameters, and a schedule is how far a scheduler has got. A number is a variable
-that holds no tensor or array.
+A setting belongs to a group of parameters, and a schedule is how far a scheduler has got.
+A number is a variable that holds no tensor or array.
 """
 
 
@@ -33,11 +33,11 @@ that holds no tensor or array.
 class Orders:
     most_steps: int
     past: int | None = None
-    """The step of the fault that the patch mends; None for the first run, which goes on until it finds one."""
+    """The step of the fault to mend. None for the first run, which goes on until it finds one."""
     as_far_as: int = 0
     """The last step of the run that this one is compared with."""
-    forgiving: bool = False
-    """Keeps every graph and a copy of all that is saved, to measure what a failing call would have sent."""
+    retains_everything: bool = False
+    """Keeps every graph and a copy of each save, to measure what a failing call would have sent."""
     replacements: dict[str, str] = field(default_factory=dict)
 
 
@@ -62,7 +62,7 @@ class Measure:
     what: str
     """One of "backward", "grad", "failed" and "update"."""
     gradients: dict[str, Sketch] = field(default_factory=dict)
-    """What the call sent to each leaf, or what the optimizer followed. Keys are the same from run to run."""
+    """What the call sent to each leaf, or what the optimizer followed. Keys hold across runs."""
     loss: float | None = None
     held: list[str] = field(default_factory=list)
     """All parameters of the optimizer."""

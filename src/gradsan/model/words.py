@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    if number != 1:
+        noun = plural or f"{noun}s"
+    return f"{number:,} {noun}"
 
 
 def size(amount: float) -> str:
@@ -35,8 +37,6 @@ _KERNELS = {
     "CudnnRnn": "RNN",
     "MiopenRnn": "RNN",
     "CudnnBatchNorm": "BatchNorm",
-}
-_KERNELS |= {
     "NativeBatchNorm": "BatchNorm",
     "NativeLayerNorm": "LayerNorm",
     "NativeGroupNorm": "GroupNorm",

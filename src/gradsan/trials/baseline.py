@@ -34,13 +34,19 @@ class Baseline:
         if objection := self._shorter(after, changes):
             return Comparison(objection=objection)
         raised = [finding.kind for finding in self.run.report.findings if finding.raises]
-        forgiving = self.run.step <= FIRST_STEPS and any(kind in _FORGIVABLE for kind in raised)
-        forgiving &= self.run.step <= 1 or changes == "nothing"
-        before = self._rerun(_WOULD_HAVE_SENT, forgiving=True) if forgiving else self.run
+        retains_everything = self.run.step <= FIRST_STEPS and any(
+            kind in _FORGIVABLE for kind in raised
+        )
+        retains_everything &= self.run.step <= 1 or changes == "nothing"
+        before = (
+            self._rerun(_WOULD_HAVE_SENT, retains_everything=True)
+            if retains_everything
+            else self.run
+        )
         scope = self._scope(edited)
         result = compare(before, after, changes, scope)
         if result.rests_on_values:
-            again = self._rerun(_SAME_TWICE, forgiving=forgiving)
+            again = self._rerun(_SAME_TWICE, retains_everything=retains_everything)
             if compare(before, again, "nothing", None).objection:
                 result = compare(before, after, changes, None, values=False)
                 result.lines = [
@@ -52,7 +58,7 @@ class Baseline:
             )
         if result.objection:
             return result
-        if forgiving:
+        if retains_everything:
             result.lines.insert(
                 0, "the original fails, so it is compared with what its losses would have sent"
             )
@@ -68,19 +74,19 @@ class Baseline:
             in kinds,  # the program then reads a gradient where it read None
         )
 
-    def _rerun(self, purpose: str, *, forgiving: bool) -> Run:
-        if (forgiving, purpose) not in self._again:
+    def _rerun(self, purpose: str, *, retains_everything: bool) -> Run:
+        if (retains_everything, purpose) not in self._again:
             self.say(f"  running the original again, to see {purpose}")
             past, last = 1, self.run.step
-            if forgiving:
+            if retains_everything:
                 last = FIRST_STEPS if self.run.step > 1 else 2
             elif self.run.ended:
                 past = max(self.run.step, 1)  # so that it gets to the end again
-            run = self.runner.run(self.edited, past, last, forgiving=forgiving)
-            self._again[forgiving, purpose] = (
-                _first_step(run) if forgiving and self.run.step <= 1 else run
+            run = self.runner.run(self.edited, past, last, retains_everything=retains_everything)
+            self._again[retains_everything, purpose] = (
+                _first_step(run) if retains_everything and self.run.step <= 1 else run
             )
-        return self._again[forgiving, purpose]
+        return self._again[retains_everything, purpose]
 
     def _shorter(self, after: Run, changes: str) -> str | None:
         before = self.run

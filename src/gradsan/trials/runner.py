@@ -39,9 +39,9 @@ class Runner:
         past: int | None = None,
         as_far_as: int = 0,
         *,
-        forgiving: bool = False,
+        retains_everything: bool = False,
     ) -> Run:
-        orders = Orders(self.most_steps, past, as_far_as, forgiving)
+        orders = Orders(self.most_steps, past, as_far_as, retains_everything)
         run = self._run(edited, orders)
         if run.crashed and (
             weaker := starting.without_overlay(self.containment, f"{run.error} {run.last_line}")
@@ -96,7 +96,7 @@ class Runner:
     def _program(self, folder: Folder, orders: Orders) -> Program:
         config = (
             dataclasses.replace(self.config, ignore=frozenset(KINDS))
-            if orders.forgiving
+            if orders.retains_everything
             else self.config
         )
         trial = dataclasses.asdict(orders)

@@ -47,7 +47,7 @@ class Trial(Detector):
         self.session = session
         self.snapshots = Snapshots(session.recorder, session.fault)
         self.measuring = Measuring(session.recorder, session.fault, self.snapshots)
-        if self.orders.forgiving:
+        if self.orders.retains_everything:
             calls.retain_and_copy_saves(self._undo)
         self.measuring.install(self._undo)
         self.snapshots.install(self._undo)
@@ -78,7 +78,7 @@ class Trial(Detector):
 
     def _is_decided(self, step: int) -> bool:
         past = self.orders.past
-        if self.orders.forgiving:
+        if self.orders.retains_everything:
             return step > self.orders.as_far_as
         if past is None:
             found = [finding.step for finding in self.log.standing() if finding.step]
