@@ -24,28 +24,35 @@ COMMANDS = {
 def _help() -> str:
     rows = "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items())
     purpose = str(gradsan.__doc__).splitlines()[0]
-    return f"usage: gradsan COMMAND [--help] ...\n\n{purpose}\n\n{rows}\nStart with: gradsan run train.py"
+    usage = "usage: gradsan COMMAND [--help] ..."
+    return f"{usage}\n\n{purpose}\n\n{rows}\nStart with: gradsan run train.py"
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    if command in ("-h", "--help"):
+        print(_help())
+        return 0
+    if command == "--version":
+        print(f"gradsan {gradsan.__version__}")
+        return 0
+    if command not in COMMANDS:
+        hint = f"try {', '.join(COMMANDS)}"
+        if command.endswith(".py"):
+            hint = f"did you mean: gradsan run {command}"
+        raise UsageError(f"unknown command {command!r}; {hint}")
+    status: int = importlib.import_module(f"gradsan.cli.{command}").main(arguments)
+    return status
 
 
 def main(arguments: list[str] | None = None) -> int:
-    if (
-        arguments is None
-    ):  # the process is gradsan's own, and most of what it makes lives as long as it does
+    if arguments is None:
+        # The process is gradsan's own, and most of what it makes lives as long as it does.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)  # or Python searches all of that for cycles on its way out
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+        arguments = sys.argv[1:]
+    command, *rest = arguments or ["--help"]
     try:
-        if command in ("-h", "--help", "--version"):
-            print(f"gradsan {gradsan.__version__}" if command == "--version" else _help())
-            return 0
-        if command not in COMMANDS:
-            hint = (
-                f"did you mean: gradsan run {command}"
-                if command.endswith(".py")
-                else f"try {', '.join(COMMANDS)}"
-            )
-            raise UsageError(f"unknown command {command!r}; {hint}")
-        status: int = importlib.import_module(f"gradsan.cli.{command}").main(rest)
+        status = _run(command, rest)
         sys.stdout.flush()
         return status
     except UsageError as error:

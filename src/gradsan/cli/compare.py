@@ -1,4 +1,5 @@
-"""Runs two programs with the same seeds, and tells whether their gradients are the same or where they first differ.
+"""Runs two programs with the same seeds, and tells whether their gradients are the same or where
+they first differ.
 
 A side is a command line in quotes, or a baseline that --save has written.
 The status is 0 for the same, 1 for different and 2 for no verdict.
@@ -6,7 +7,6 @@ The status is 0 for the same, 1 for different and 2 for no verdict.
 
 import argparse
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 
 import gradsan
@@ -42,10 +42,8 @@ def main(arguments: list[str]) -> int:
     orders = _orders(options, [side for side in given if isinstance(side, Baseline)])
     with ExitStack() as cleanup:
         if options.against:
-            given.insert(
-                0,
-                cleanup.enter_context(revisions.checked_out(options.against, _only_command(given))),
-            )
+            checkout = revisions.checked_out(options.against, _only_command(given))
+            given.insert(0, cleanup.enter_context(checkout))
         sides = _runnable(given, options)
         if not options.save:
             return _show(procedure.compare(sides[0], sides[1], orders, say), wanted)
@@ -89,9 +87,10 @@ def _check_number_of_sides(options: argparse.Namespace) -> None:
         raise UsageError(f"a baseline is known by its ending, so call it {options.save}.json")
     if options.save and (options.json or options.html):
         raise UsageError("--save compares nothing, so there is no report for --json or --html")
-    if len(options.sides) == (1 if options.save or options.against else 2):
+    takes_one_side = options.save or options.against
+    if len(options.sides) == (1 if takes_one_side else 2):
         return
-    wanted = "one command" if options.save or options.against else "two sides"
+    wanted = "one command" if takes_one_side else "two sides"
     example = 'gradsan compare "python old.py" "python new.py"'
     raise UsageError(
         f"expected {wanted}, not {len(options.sides)}. Put each command in quotes, as in: {example}"
@@ -100,11 +99,9 @@ def _check_number_of_sides(options: argparse.Namespace) -> None:
 
 def _read_side(text: str) -> CommandLine | Baseline:
     is_one_word = len(text.split()) == 1 or os.path.isfile(text)
-    return (
-        baselines.load(text)
-        if is_one_word and text.lower().endswith(".json")
-        else command_lines.parse(text)
-    )
+    if is_one_word and text.lower().endswith(".json"):
+        return baselines.load(text)
+    return command_lines.parse(text)
 
 
 def _only_command(given: list[CommandLine | Baseline]) -> CommandLine:
@@ -131,7 +128,9 @@ def _orders(options: argparse.Namespace, saved: list[Baseline]) -> Orders:
             "a baseline was saved with dropout at work: save it again with --no-dropout"
         )
     lengths = [len(baseline.recording.updates) for baseline in saved]
-    updates = min([options.updates, *lengths] if options.updates else lengths or [_DEFAULT_UPDATES])
+    if options.updates:
+        lengths.append(options.updates)
+    updates = min(lengths, default=_DEFAULT_UPDATES)
     if options.updates and updates < options.updates:
         say(f"a baseline has only {count(updates, 'update')}, so no more are compared")
     return Orders(updates, without_dropout=True in settings)
@@ -155,7 +154,7 @@ def _show_progress(updates: int, wanted: int) -> None:
     terminal.status(f"  update {updates} of {wanted}")
 
 
-def _show(comparison: Comparison, wanted: list[tuple[str, Callable[[Report], str]]]) -> int:
+def _show(comparison: Comparison, wanted: outputs.Wanted) -> int:
     terminal.status("")
     terminal.show([[], *comparison_text.lines_of(comparison)])
     report = Report(
@@ -164,9 +163,5 @@ def _show(comparison: Comparison, wanted: list[tuple[str, Callable[[Report], str
         exit_status=comparison.status,
         comparison=comparison,
     )
-    for path, render in wanted:
-        try:
-            storage.write_whole(path, render(report))
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    outputs.write(wanted, report)
     return comparison.status

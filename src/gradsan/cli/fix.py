@@ -1,4 +1,5 @@
-"""Runs a program, tries an edit for each finding by running it again, and prints the edits that work as a diff."""
+"""Runs a program, tries an edit for each finding by running it again, and prints the edits that
+work as a diff."""
 
 import os
 import sys
@@ -17,18 +18,18 @@ from gradsan.trials.baseline import Baseline
 from gradsan.trials.runner import Runner
 
 PREFERABLE = (
-    *(
-        "detach",
-        "reset",
-        "recompute",
-        "sum",
-        "retain",
-        "create-graph",
-        "reorder",
-        "reconnect",
-        "register",
-    ),
-    *("make-leaf", "retain-grad", "release"),
+    "detach",
+    "reset",
+    "recompute",
+    "sum",
+    "retain",
+    "create-graph",
+    "reorder",
+    "reconnect",
+    "register",
+    "make-leaf",
+    "retain-grad",
+    "release",
 )
 
 
@@ -54,33 +55,41 @@ def main(arguments: list[str]) -> int:
         return _nothing_found(first, runner)
     search = Search(runner, partial(Baseline, runner, say=say), options.prefer, say)
     state = search.mend_all(State(Workspace(), first))
-    rivals = [
-        (mend, other)
-        for mend in state.mended
-        for finding, other in search.rivals
-        if finding is mend.finding
-    ]
     if state.mended:
+        rivals = _rivals(state, search)
         _show(state, rivals)
         if options.write:
-            state.workspace.write()
-            say(f"wrote {listing(map(short_path, state.workspace.edited), 10)}")
-            for mend, other in rivals:
-                again = f"undo this edit and run again with --prefer {other.mended[0].fix.kind}"
-                say(f"it took {mend.fix.kind} for {mend.finding.kind}; to get the other, {again}")
+            _write(state, rivals)
         else:
             say("no file was changed; --write applies this diff")
     left = search.left_over(state)
+    if not left:
+        return 0
     for finding in left:
         terminal.show([[], *text.finding_lines(finding), []])
-    if left:
-        advice = (
-            "; the advice above says what to change"
-            if all(finding.fixes for finding in left)
-            else ""
-        )
-        say(f"no safe edit is known for {count(len(left), 'finding')}{advice}")
-    return int(bool(left))
+    sentence = f"no safe edit is known for {count(len(left), 'finding')}"
+    if all(finding.fixes for finding in left):
+        sentence += "; the advice above says what to change"
+    say(sentence)
+    return 1
+
+
+def _rivals(state: State, search: Search) -> list[tuple[Mend, State]]:
+    """The other edits that also worked, each with the one that was taken in its place."""
+    rivals = []
+    for mend in state.mended:
+        for finding, other in search.rivals:
+            if finding is mend.finding:
+                rivals.append((mend, other))
+    return rivals
+
+
+def _write(state: State, rivals: list[tuple[Mend, State]]) -> None:
+    state.workspace.write()
+    say(f"wrote {listing(map(short_path, state.workspace.edited), 10)}")
+    for mend, other in rivals:
+        again = f"undo this edit and run again with --prefer {other.mended[0].fix.kind}"
+        say(f"it took {mend.fix.kind} for {mend.finding.kind}; to get the other, {again}")
 
 
 def _nothing_found(run: Run, runner: Runner) -> int:
@@ -88,14 +97,13 @@ def _nothing_found(run: Run, runner: Runner) -> int:
     if run.report.notices or not run.report.processes:  # it was not watched, or not to its end
         terminal.show(text.report_lines(run.report))
         return 1
-    limit = (
-        "; --timeout looks longer"
-        if run.timed_out
-        else "; --steps looks longer"
-        if run.stopped
-        else ""
-    )
-    say(f"nothing to fix in {count(run.step - run.stopped, 'step')}{limit}")
+    steps = run.step - 1 if run.stopped else run.step  # it was stopped as a step began
+    sentence = f"nothing to fix in {count(steps, 'step')}"
+    if run.timed_out:
+        sentence += "; --timeout looks longer"
+    elif run.stopped:
+        sentence += "; --steps looks longer"
+    say(sentence)
     return 0
 
 
@@ -107,7 +115,8 @@ def _show(state: State, rivals: list[tuple[Mend, State]]) -> None:
     for _, other in rivals:
         kind = other.mended[0].fix.kind
         say(
-            f"the run cannot tell whether you mean that or this, which also works (--prefer {kind}):"
+            "the run cannot tell whether you mean that or this,"
+            f" which also works (--prefer {kind}):"
         )
         terminal.show_diff(_heading(other), other.workspace.diff(), sys.stderr)
 

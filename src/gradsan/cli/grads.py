@@ -1,4 +1,5 @@
-"""Runs a program, and shows the gradient and the update of each layer. It waits for a GPU in the steps it samples."""
+"""Runs a program, and shows the gradient and the update of each layer. It waits for a GPU in the
+steps it samples."""
 
 from gradsan.cli import running
 

@@ -25,22 +25,26 @@ def main(arguments: list[str]) -> int:
             if op.saves_nothing or not options.saves_nothing:
                 print(op.name if options.saves_nothing else f"{op.name:32} {op.summary}")
         return 0
-    spellings = {name.replace("_", ""): name for name in ops.names()}
-    # nn.BatchNorm2d, F.batch_norm and relu_ all have an entry, under the name of the function.
-    plain = re.sub(r"backward\d*$|[_()]", "", options.name.rpartition(".")[2].lower())
-    name = spellings.get(plain) or spellings.get(re.sub(r"(loss|[123]d)$", "", plain))
-    if name is None:
-        close = [
-            spellings[match]
-            for match in difflib.get_close_matches(plain, spellings, n=5, cutoff=0.6)
-        ]
+    name = _known_name(options.name, ops.names())
+    found = ops.lookup(name)
+    if found is None:
         raise UsageError(
-            f"no op named {options.name!r}; "
-            + (f"did you mean {', '.join(close)}?" if close else "`gradsan ops` lists them")
-        )
-    if (found := ops.lookup(name)) is None:
-        raise UsageError(
-            f"{name} gave no graph for the arguments that gradsan tried; try gradsan.plan() on your own call"
+            f"{name} gave no graph for the arguments that gradsan tried;"
+            " try gradsan.plan() on your own call"
         )
     print(found)
     return 0
+
+
+def _known_name(given: str, names: list[str]) -> str:
+    """nn.BatchNorm2d, F.batch_norm and relu_ are all found, under the name of the function."""
+    spellings = {name.replace("_", ""): name for name in names}
+    plain = re.sub(r"backward\d*$|[_()]", "", given.rpartition(".")[2].lower())
+    for spelling in (plain, re.sub(r"(loss|[123]d)$", "", plain)):
+        if spelling in spellings:
+            return spellings[spelling]
+    close = difflib.get_close_matches(plain, spellings, n=5, cutoff=0.6)
+    hint = "`gradsan ops` lists them"
+    if close:
+        hint = f"did you mean {', '.join(spellings[spelling] for spelling in close)}?"
+    raise UsageError(f"no op named {given!r}; {hint}")

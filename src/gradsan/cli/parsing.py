@@ -7,6 +7,8 @@ from typing import NoReturn
 from gradsan.launch import command, config
 from gradsan.model.errors import UsageError
 
+_NOT_A_SCRIPT = ("-m", "--")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
@@ -23,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class ProgramParser(Parser):
-    """For a command whose options are followed by a program. All that comes after that is the program's."""
+    """For a command whose options are followed by a program, which gets all further words."""
 
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(
@@ -48,25 +50,32 @@ class ProgramParser(Parser):
     def parse_program(
         self, arguments: list[str]
     ) -> tuple[argparse.Namespace, list[str], config.Config]:
-        with_value = {
-            flag for action in self._actions if action.nargs != 0 for flag in action.option_strings
-        }
-        split = 0
-        while (
-            split < len(arguments)
-            and arguments[split].startswith("-")
-            and arguments[split] not in ("-m", "--")
-        ):
-            split += 2 if arguments[split] in with_value else 1
-        options, words = self.parse_args(arguments[:split]), arguments[split:]
-        ignored = config.kinds(
-            [kind.strip() for given in options.ignore for kind in given.split(",")]
-        )
+        start = self._start_of_program(arguments)
+        options = self.parse_args(arguments[:start])
+        words = arguments[start:]
+        ignored: list[str] = []
+        for given in options.ignore:
+            ignored += map(str.strip, given.split(","))
+        kinds = config.kinds(ignored)
         program = command.resolve(words)
-        settings = config.load(
-            *([] if words[0] in ("-m", "--") else [Path(words[0]).parent]), Path()
-        )
-        settings.ignore |= ignored
+        folders = [Path()]
+        if words[0] not in _NOT_A_SCRIPT:
+            folders.insert(0, Path(words[0]).parent)
+        settings = config.load(*folders)
+        settings.ignore |= kinds
         settings.trace |= options.trace
         settings.eager |= options.eager
         return options, program, settings
+
+    def _start_of_program(self, arguments: list[str]) -> int:
+        with_value: set[str] = set()
+        for action in self._actions:
+            if action.nargs != 0:
+                with_value.update(action.option_strings)
+        position = 0
+        while position < len(arguments):
+            argument = arguments[position]
+            if not argument.startswith("-") or argument in _NOT_A_SCRIPT:
+                break
+            position += 2 if argument in with_value else 1
+        return position

@@ -16,22 +16,17 @@ def main(arguments: list[str]) -> int:
     outputs.add_options(parser)
     options = parser.parse_args(arguments)
     reports = [storage.load_report(path) for path in options.files]
-    if len(reports) > 1 and any(one.comparison for one in reports):
+    if len(reports) > 1 and any(report.comparison for report in reports):
         raise UsageError(
             "a report of `gradsan compare` cannot be merged with another: give it alone"
         )
     report = merge_reports(reports)
     report.findings += diverged_replicas.compared(report.rank_logs, report.findings)
-    for path, render in outputs.chosen(options, protected=options.files):
-        try:
-            storage.write_whole(path, render(report))
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    outputs.write(outputs.chosen(options, protected=options.files), report)
     if report.comparison:
         terminal.show(comparison.lines_of(report.comparison))
         return 0
-    terminal.show(
-        tables.of_report(report) + text.report_lines(report, concise=options.format == "concise"),
-        sys.stderr,
-    )
+    lines = tables.of_report(report)
+    lines += text.report_lines(report, concise=options.format == "concise")
+    terminal.show(lines, sys.stderr)
     return 0

@@ -1,4 +1,5 @@
-"""Runs a program as Python would, and reports the faults in its autograd graphs on standard error."""
+"""Runs a program as Python would, and reports the faults in its autograd graphs on standard
+error."""
 
 from gradsan.cli import running
 from gradsan.launch import signals

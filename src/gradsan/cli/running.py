@@ -43,14 +43,11 @@ def view(name: str, description: str | None, arguments: list[str]) -> int:
         "--steps", type=positive, metavar="N", help="stop the program after this many updates"
     )
     options, command, config = parser.parse_program(arguments)
-    config.trace |= name == "memory"  # any step may be the peak
+    if name == "memory":
+        config.trace = True  # any step may be the peak
     report = run(options, command, config, view=name, most_steps=options.steps)
-    if report.processes and not (report.memory if name == "memory" else report.gradients):
-        terminal.show(
-            [
-                text.notice_line(
-                    "there is nothing to show, since no backward call was seen to succeed"
-                )
-            ]
-        )
+    table = report.memory if name == "memory" else report.gradients
+    if report.processes and not table:
+        notice = "there is nothing to show, since no backward call was seen to succeed"
+        terminal.show([text.notice_line(notice)])
     return signals.exit_like(report.exit_status or 0)

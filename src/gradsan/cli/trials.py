@@ -1,4 +1,4 @@
-"""What the commands that run trials share: their options, the user's consent, and why a trial showed nothing."""
+"""What the commands that run trials share: options, consent, and why a trial showed nothing."""
 
 import argparse
 import signal
@@ -48,9 +48,8 @@ def runner_for(options: argparse.Namespace, command: list[str], config: Config) 
 
 
 def agreed_containment(options: argparse.Namespace) -> Containment:
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that a trial is ended too
+    # Leaving by an exception lets the running trial be ended too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     containment = probing.strongest(allows_network=options.allow_network)
     if containment.gaps and not options.uncontained:
         _ask_for_consent(containment)
@@ -63,7 +62,8 @@ def _show_step(step: int) -> None:
 
 
 def _ask_for_consent(containment: Containment) -> None:
-    risk = f"this system cannot contain a trial, so each run of your program may {' and '.join(containment.gaps)}"
+    gaps = " and ".join(containment.gaps)
+    risk = f"this system cannot contain a trial, so each run of your program may {gaps}"
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         raise UsageError(f"{risk}. Nothing was run; --uncontained accepts that risk")
     say(f"{risk}. Run it all the same? [y/N]")
@@ -76,13 +76,13 @@ def _promise(containment: Containment) -> str:
         return f"It is NOT contained, and may {' and '.join(containment.gaps)}."
     files = "What it writes, deletes or renames lands in a scratch layer."
     if not containment.has_mounts:
-        files = "What Python writes, deletes or renames lands in a scratch layer, and other writes are refused."
-    network = (
-        "It may reach servers, in every run."
-        if containment.allows_network
-        else "It reaches no server."
-    )
-    return f"{files} {network}"
+        files = (
+            "What Python writes, deletes or renames lands in a scratch layer,"
+            " and other writes are refused."
+        )
+    if containment.allows_network:
+        return f"{files} It may reach servers, in every run."
+    return f"{files} It reaches no server."
 
 
 def tell_refusal(address: str) -> None:
@@ -90,22 +90,26 @@ def tell_refusal(address: str) -> None:
 
 
 def require_progress(run: Run, runner: Runner) -> None:
-    """For a run without findings, which must not read as clean if it failed, hung or never trained."""
-    if failure := _failure(run, runner.most_seconds):
+    """A run without findings must not read as clean if it failed, hung or never trained."""
+    failure = _failure(run, runner.most_seconds)
+    if failure:
         raise UsageError(". ".join([failure, *_likely_causes(run, runner.containment)]))
 
 
 def _failure(run: Run, most_seconds: float) -> str | None:
     last_words = f": {run.last_line.rstrip('.')}" if run.last_line else ""
     if run.crashed:
-        return f"the program failed, and not for a cause that gradsan knows: {run.error.rstrip('.') or run.status}"
+        cause = run.error.rstrip(".") or run.status
+        return f"the program failed, and not for a cause that gradsan knows: {cause}"
     if run.timed_out and not run.step:
-        return f"the program made no step in {most_seconds:g} seconds (--timeout waits longer){last_words}"
+        waited = f"{most_seconds:g} seconds (--timeout waits longer)"
+        return f"the program made no step in {waited}{last_words}"
     if run.timed_out and run.idle_seconds > most_seconds / 2:
         waited = f"{run.idle_seconds:.0f} seconds (--timeout waits longer)"
         return f"the program got no further than step {run.step} in {waited}{last_words}"
     if run.status:
-        return f"the program ended with status {run.status} after {count(run.step, 'step')}{last_words}"
+        steps = count(run.step, "step")
+        return f"the program ended with status {run.status} after {steps}{last_words}"
     if run.report.processes and not run.step:
         return "the program ended without a backward call, so nothing was checked"
     return None
@@ -120,10 +124,10 @@ def _likely_causes(run: Run, containment: Containment) -> list[str]:
         causes.append(
             f"It was kept from changing {paths}: here, only Python's usual writes are redirected"
         )
-    if "EOFError" in run.error or (
-        run.ended and not run.step and not run.crashed and input_file() is None
-    ):
+    ended_at_once = run.ended and not run.step and not run.crashed
+    if "EOFError" in run.error or (ended_at_once and input_file() is None):
         causes.append(
-            "Trials get no input from a pipe or a terminal; if the program needs some, give it as `< FILE`"
+            "Trials get no input from a pipe or a terminal;"
+            " if the program needs some, give it as `< FILE`"
         )
     return causes

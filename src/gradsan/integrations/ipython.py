@@ -50,7 +50,8 @@ class _Extension:
 
     def _note_cell(self, compile_cell: Callable[..., str]) -> Callable[..., str]:
         def cache(code: str, number: int = 0, *arguments: Any, **options: Any) -> str:
-            self.cell_numbers[name := compile_cell(code, number, *arguments, **options)] = number
+            name = compile_cell(code, number, *arguments, **options)
+            self.cell_numbers[name] = number
             return name
 
         return cache
@@ -63,8 +64,9 @@ class _Extension:
         recorder.tracer.begin_anew()
 
     def after_cell(self, result: Any) -> None:
-        """An error is explained after its traceback, each time. The end of a cell counts as the end of a run."""
-        session, failed = self.session, result is not None and not result.success
+        """An error is explained after its traceback, each time. A cell ends as a run does."""
+        session = self.session
+        failed = result is not None and not result.success
         if failed and result.error_in_exec is not None:
             session.explain_crash(result.error_in_exec)
         while session.log.raised:
@@ -90,7 +92,8 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    if extension := _loaded.pop(id(shell), None):
+    extension = _loaded.pop(id(shell), None)
+    if extension:
         current.pop(extension.session, "cut short")  # nothing is concluded from being switched off
         extension.undo.close()
         site.namers.remove(extension.cell_name)

@@ -1,4 +1,4 @@
-"""`pytest --gradsan`. pytest imports this in every run, so without the flag it only declares its names."""
+"""`pytest --gradsan`. pytest always imports this, so without the flag it only declares names."""
 
 import sys
 

@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections.abc import Generator
+from itertools import chain
 from typing import Any
 
 import pytest
@@ -24,19 +25,18 @@ _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex")
 
 def _is_expected_now() -> bool:
     """Whether the running code is inside `pytest.raises`."""
-    for node in syntax.nodes_at(stacks.stack_of(stacks.users_frames(sys._getframe()))):  # noqa: SLF001
-        items = [
-            item.context_expr
-            for a in syntax.enclosing(node)
-            if isinstance(a, ast.With)
-            for item in a.items
-        ]
-        if any(syntax.calls(one, *_EXPECTING) for one in (node, *items)):
+    stack = stacks.stack_of(stacks.users_frames(sys._getframe()))  # noqa: SLF001
+    for node in syntax.nodes_at(stack):
+        candidates = [node]
+        for ancestor in syntax.enclosing(node):
+            if isinstance(ancestor, ast.With):
+                candidates += [item.context_expr for item in ancestor.items]
+        if any(syntax.calls(candidate, *_EXPECTING) for candidate in candidates):
             return True
     return False
 
 
-class _TestLedger(FindingLog):
+class _TestLog(FindingLog):
     def __init__(self, ignored: frozenset[str], wanted: frozenset[str]) -> None:
         super().__init__(ignored - wanted)
         self.wanted = wanted
@@ -48,53 +48,52 @@ class _TestLedger(FindingLog):
             self.expected.add(finding.cause)
 
     def complaints(self) -> list[str]:
-        findings = self.findings()
-        missing = self.wanted - {finding.kind for finding in findings}
-        unwanted = [
-            str(one)
-            for one in findings
-            if one.kind not in self.wanted and one.cause not in self.expected
-        ]
-        return unwanted + [
-            f"gradsan: expected a finding of kind {kind}, and there was none"
-            for kind in sorted(missing)
-        ]
+        complaints = []
+        missing = set(self.wanted)
+        for finding in self.findings():
+            missing.discard(finding.kind)
+            if finding.kind not in self.wanted and finding.cause not in self.expected:
+                complaints.append(str(finding))
+        for kind in sorted(missing):
+            complaints.append(f"gradsan: expected a finding of kind {kind}, and there was none")
+        return complaints
 
 
 def _kinds(item: pytest.Item, argument: str) -> frozenset[str]:
-    markers = list(item.iter_markers("gradsan"))
-    if any(marker.args or marker.kwargs.keys() - {"expect", "ignore"} for marker in markers):
-        raise UsageError("the marker takes only expect= and ignore=")
-    return frozenset().union(
-        *(registry.checked(marker.kwargs.get(argument, ())) for marker in markers)
-    )
+    kinds: frozenset[str] = frozenset()
+    for marker in item.iter_markers("gradsan"):
+        if marker.args or marker.kwargs.keys() - {"expect", "ignore"}:
+            raise UsageError("the marker takes only expect= and ignore=")
+        kinds |= registry.checked(marker.kwargs.get(argument, ()))
+    return kinds
 
 
 class Watcher:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.running: tuple[Session, _TestLedger] | None = None
+        self.running: tuple[Session, _TestLog] | None = None
         self.is_in_test = False
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        reports = [report for some in terminalreporter.stats.values() for report in some]
-        for report in reports:
+        short_tests = 0
+        unchecked_kinds = []
+        for report in chain(*terminalreporter.stats.values()):
             for notice in getattr(report, "gradsan_notices", ()):
-                terminalreporter.write_line(
-                    text.printable(f"gradsan: in {report.nodeid}, {notice}"), yellow=True
-                )
-        if short := [
-            kinds for report in reports if (kinds := getattr(report, "gradsan_too_short", None))
-        ]:
-            kinds = listing((kind for some in short for kind in some), 99)
+                line = text.printable(f"gradsan: in {report.nodeid}, {notice}")
+                terminalreporter.write_line(line, yellow=True)
+            if getattr(report, "gradsan_too_short", None):
+                short_tests += 1
+                unchecked_kinds += report.gradsan_too_short
+        if short_tests:
+            kinds = listing(unchecked_kinds, len(unchecked_kinds))
             terminalreporter.write_line(
-                f"gradsan: {count(len(short), 'test')} took too few steps to rule out {kinds}"
+                f"gradsan: {count(short_tests, 'test')} took too few steps to rule out {kinds}"
             )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
-            log = _TestLedger(self.config.ignore | _kinds(item, "ignore"), _kinds(item, "expect"))
+            log = _TestLog(self.config.ignore | _kinds(item, "ignore"), _kinds(item, "expect"))
         except UsageError as error:
             raise pytest.fail.Exception(f"gradsan: {error}", pytrace=False) from None
         nan = self.config.nan or "nan-gradient" in log.wanted
@@ -116,21 +115,26 @@ class Watcher:
         report = (yield).get_result()
         if self.running is None or (call.when == "setup" and report.passed):
             return
-        if self.is_in_test:  # the report of a subtest
-            if call.excinfo is not None and isinstance(call.excinfo.value, Exception):
-                self.running[0].explain_crash(call.excinfo.value)
-            return
-        (session, log), self.running = self.running, None
+        session, log = self.running
         if call.excinfo is not None and isinstance(call.excinfo.value, Exception):
             session.explain_crash(call.excinfo.value)
+        if self.is_in_test:  # this is the report of a subtest
+            return
+        self.running = None
         current.pop(session, "finished" if call.excinfo is None else "cut short")
-        # On the report, which xdist sends from its workers.
+        # These go on the report, since that is what xdist sends from its workers.
         report.gradsan_notices = log.notices
-        report.gradsan_too_short = (
-            session.too_short_for() if session.history.begun and report.passed else []
-        )
-        if complaints := "\n\n".join(log.complaints()):
-            if report.passed:
-                report.outcome, report.longrepr = "failed", complaints
-            elif report.failed and hasattr(report.longrepr, "addsection"):
-                report.longrepr.addsection("gradsan", complaints)
+        report.gradsan_too_short = []
+        if session.history.begun and report.passed:
+            report.gradsan_too_short = session.too_short_for()
+        _add_complaints(report, "\n\n".join(log.complaints()))
+
+
+def _add_complaints(report: Any, complaints: str) -> None:
+    if not complaints:
+        return
+    if report.passed:
+        report.outcome = "failed"
+        report.longrepr = complaints
+    elif report.failed and hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("gradsan", complaints)

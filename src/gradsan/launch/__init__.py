@@ -1,1 +1,1 @@
-"""Running a program under watch: the supervisor, and the hook that starts in each of its processes."""
+"""Running a program under watch: the supervisor, and the hook that starts in each process."""

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gradsan
@@ -22,7 +22,9 @@ class Collector:
         self, folder: str, command: list[str], edited: Mapping[str, bytes] | None = None
     ) -> None:
         """`edited` has the contents that a trial runs in place of files, by real path."""
-        self.folder, self.command, self.edited = folder, command, edited or {}
+        self.folder = folder
+        self.command = command
+        self.edited = edited or {}
         self.trial: dict[str, Progress] = {}
         """What each process has told of the trial of a fix."""
         self._offsets: dict[str, int] = {}
@@ -45,20 +47,30 @@ class Collector:
     def poll(self) -> bool:
         """Whether any finding has changed."""
         changed = False
-        for name in sorted(os.listdir(self.folder)) if os.path.isdir(self.folder) else ():
-            if name.endswith(".jsonl"):
-                with open(os.path.join(self.folder, name), "rb") as file:
-                    file.seek(self._offsets.get(name, 0))
-                    data = file.read().rpartition(b"\n")[0]
-                self._offsets[name] = self._offsets.get(name, 0) + len(data)
-                for line in filter(None, data.split(b"\n")):
-                    try:
-                        message = json.loads(line)
-                    except ValueError:  # cut short by a kill or a full disk
-                        continue
-                    self._take(name, message)
-                    changed |= message["event"] not in ("progress", "trial", "checksums")
+        for process, message in self._new_messages():
+            self._take(process, message)
+            if message["event"] not in ("progress", "trial", "checksums"):
+                changed = True
         return changed
+
+    def _new_messages(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each process appends lines of JSON to a file of its own, whose name stands for it."""
+        if not os.path.isdir(self.folder):
+            return
+        for name in sorted(os.listdir(self.folder)):
+            if not name.endswith(".jsonl"):
+                continue
+            offset = self._offsets.get(name, 0)
+            with open(os.path.join(self.folder, name), "rb") as file:
+                file.seek(offset)
+                whole_lines = file.read().rpartition(b"\n")[0]
+            self._offsets[name] = offset + len(whole_lines)
+            for line in filter(None, whole_lines.split(b"\n")):
+                try:
+                    message = json.loads(line)
+                except ValueError:  # it was cut short by a kill or a full disk
+                    continue
+                yield name, message
 
     def _take(self, process: str, message: dict[str, Any]) -> None:
         if message["event"] == "unwatched":
@@ -75,37 +87,16 @@ class Collector:
             case "stopped":
                 self._stopped[process] = message["after"]
             case "progress":
-                never_ran = int(
-                    process in self._stopped
-                )  # it is stopped as the next step's backward call begins
-                self._progress[process] = (
-                    message["calls"] - never_ran,
-                    message["step"] - never_ran,
-                )
-                self._compiled |= message["compiled"]
-                if message["weights"]:
-                    self._weights[process] = decode(Weights, message["weights"])
+                self._take_progress(process, message)
             case "finding":
-                from gradsan.model.intent import Proposal
-
-                finding = decode(Finding, message["finding"])
-                for fix, given in zip(finding.fixes, message["finding"]["fixes"], strict=True):
-                    fix.patches = [
-                        decode(Proposal if "intents" in one else Patch, one)
-                        for one in given["patches"]
-                    ]
-                key = (process, finding.cause)
-                self._findings[key] = finding
-                (self._provisional.add if message["provisional"] else self._provisional.discard)(
-                    key
-                )
+                self._take_finding(process, message)
             case "retract":
                 self._findings.pop(key, None)
                 self._silenced.discard(message["cause"])
-            case "survived" | "raised" if key in self._findings:
-                self._findings[key].severity = (
-                    "warning" if message["event"] == "survived" else "error"
-                )
+            case "survived" if key in self._findings:
+                self._findings[key].severity = "warning"
+            case "raised" if key in self._findings:
+                self._findings[key].severity = "error"
             case "silenced":
                 self._silenced.add(message["cause"])
             case "notice":
@@ -120,18 +111,42 @@ class Collector:
                 if known_log is not log:
                     known_log.extend(log)
             case "trial":
-                from gradsan.model.trial import Progress
+                self._take_trial(process, message)
 
-                known, latest = (
-                    self.trial.get(process, Progress()),
-                    decode(Progress, message["progress"]),
-                )
-                latest.names, latest.measures = (
-                    known.names | latest.names,
-                    known.measures + latest.measures,
-                )
-                latest.snapshots = known.snapshots + latest.snapshots
-                self.trial[process] = latest
+    def _take_progress(self, process: str, message: dict[str, Any]) -> None:
+        # `--steps` stops a program as the next step's backward call begins, so that one never ran.
+        never_ran = 1 if process in self._stopped else 0
+        self._progress[process] = message["calls"] - never_ran, message["step"] - never_ran
+        if message["compiled"]:
+            self._compiled = True
+        if message["weights"]:
+            self._weights[process] = decode(Weights, message["weights"])
+
+    def _take_finding(self, process: str, message: dict[str, Any]) -> None:
+        from gradsan.model.intent import Proposal
+
+        finding = decode(Finding, message["finding"])
+        for fix, encoded in zip(finding.fixes, message["finding"]["fixes"], strict=True):
+            fix.patches = []
+            for patch in encoded["patches"]:
+                fix.patches.append(decode(Proposal if "intents" in patch else Patch, patch))
+        key = (process, finding.cause)
+        self._findings[key] = finding
+        if message["provisional"]:
+            self._provisional.add(key)
+        else:
+            self._provisional.discard(key)
+
+    def _take_trial(self, process: str, message: dict[str, Any]) -> None:
+        """Each message has only the measurements that are new."""
+        from gradsan.model.trial import Progress
+
+        known = self.trial.get(process, Progress())
+        latest = decode(Progress, message["progress"])
+        latest.names = known.names | latest.names
+        latest.measures = known.measures + latest.measures
+        latest.snapshots = known.snapshots + latest.snapshots
+        self.trial[process] = latest
 
     def _read(self, path: str) -> "SourceFile | None":
         from gradsan.source import files
@@ -139,23 +154,23 @@ class Collector:
         edited = self.edited.get(os.path.realpath(path))
         source = files.SourceFile(path, files.decode(edited)[0]) if edited else files.read(path)
         known = self._sources.get(path)
-        if not (source and known and source.text == known.text):  # else it need not be parsed again
-            self._sources[path] = source
-        return self._sources[path]
+        if source and known and source.text == known.text:
+            return known  # it has been parsed already
+        self._sources[path] = source
+        return source
 
     def _merged(self, findings: Iterable[Finding]) -> list[Finding]:
+        """With the edits of their fixes written out."""
+        merged = merge_findings(findings)
         read = functools.cache(self._read)
-        for finding in (merged := merge_findings(findings)):
+        for finding in merged:
             from gradsan.fix.rewrite import patches
 
             try:
                 patches.realise(finding, read)
-            except (
-                Exception
-            ) as error:  # the program is still running, and the finding is worth more than its edit
-                self._notices[
-                    f"could not write an edit after a fault of its own ({error!r:.200})"
-                ] = None
+            except Exception as error:  # the finding is worth more than its edit
+                notice = f"could not write an edit after a fault of its own ({error!r:.200})"
+                self._notices[notice] = None
                 for fix in finding.fixes:
                     fix.patches = []
         return merged
@@ -170,20 +185,25 @@ class Collector:
             finding for key, finding in self._findings.items() if key in self._provisional
         )
 
+    def _first_crash(self) -> Crash | None:
+        """That one is the cause. Other ranks and their launcher only follow it."""
+        if not self._crashes:
+            return None
+        return min(self._crashes, key=lambda timed: timed[0])[1]
+
     def report(self, exit_status: int | None) -> Report:
-        if exit_status == 0:
-            for finding in self._findings.values():
-                if finding.raises:
-                    finding.severity = "warning"  # the program caught it
-        steps = max((step for _, step in self._progress.values()), default=0)
-        # The first crash is the cause: other ranks and the launcher only follow it.
-        first = min(self._crashes, key=lambda timed: timed[0], default=(0, None))[1]
-        findings, logs = list(self._findings.values()), list(self._rank_logs.values())
+        findings = list(self._findings.values())
+        for finding in findings:
+            if finding.raises and exit_status == 0:
+                finding.severity = "warning"  # the program caught it
+        logs = list(self._rank_logs.values())
         if logs:
             from gradsan.kinds import diverged_replicas
 
             findings += diverged_replicas.compared(logs, findings)
-        has_all_ranks = all(log.ranks <= len({other.rank for other in logs}) for log in logs)
+        ranks_here = len({log.rank for log in logs})
+        has_all_ranks = all(log.ranks <= ranks_here for log in logs)
+        steps = max((step for _, step in self._progress.values()), default=0)
         return Report(
             self._merged(findings),
             command=self.command,
@@ -194,11 +214,11 @@ class Collector:
             silenced=len(self._silenced),
             notices=list(self._notices),
             versions=self._versions,
-            crash=None if exit_status == 0 else first,
+            crash=None if exit_status == 0 else self._first_crash(),
             too_short_for=[kind for kind, least in self._least_steps.items() if steps < least],
             memory=max(self._memory.values(), key=lambda memory: memory.saved_bytes, default=None),
             gradients=max(
-                self._gradients.values(), key=lambda found: len(found.samples), default=None
+                self._gradients.values(), key=lambda table: len(table.samples), default=None
             ),
             weights=busiest(self._weights.values()),
             compiled=self._compiled,

@@ -27,9 +27,10 @@ def kinds(names: list[str]) -> frozenset[str]:
 
 def load(*starts: Path) -> Config:
     """From the nearest file that has the table, looking upwards from each start in turn."""
-    for folder in (
-        folder for start in starts for folder in (start.absolute(), *start.absolute().parents)
-    ):
+    folders: list[Path] = []
+    for start in starts:
+        folders += [start.absolute(), *start.absolute().parents]
+    for folder in folders:
         path = folder / "pyproject.toml"
         try:
             data = path.read_bytes()
@@ -58,11 +59,9 @@ def _parse(table: object) -> Config:
         if key not in ("ignore", "strict", "nan", "trace", "verify", "eager"):
             settings = "ignore, strict, nan, trace, verify and eager"
             raise UsageError(f"[tool.gradsan] has no setting {key!r}: the settings are {settings}")
-        if not isinstance(value, list if key == "ignore" else bool):
-            form = (
-                'a list of kinds, such as ["needless-retain"]'
-                if key == "ignore"
-                else "true or false"
-            )
-            raise UsageError(f"[tool.gradsan] {key} must be {form}")
+        if key == "ignore" and not isinstance(value, list):
+            form = 'a list of kinds, such as ["needless-retain"]'
+            raise UsageError(f"[tool.gradsan] ignore must be {form}")
+        if key != "ignore" and not isinstance(value, bool):
+            raise UsageError(f"[tool.gradsan] {key} must be true or false")
     return Config(kinds(table.pop("ignore", [])), **table)

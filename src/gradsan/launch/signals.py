@@ -18,9 +18,9 @@ if sys.platform != "win32":
     class _Witness:
         """A third process of the group, with the signals blocked.
 
-        Ctrl-C, killpg and job schedulers signal every process, `kill` only the supervisor. A signal that
-        the witness also got has reached the program already. The witness also ends the program if the
-        supervisor is killed.
+        Ctrl-C, killpg and job schedulers signal every process, but `kill` only the supervisor. So a
+        signal that the witness also got has reached the program already. The witness also ends the
+        program if the supervisor is killed.
         """
 
         def __init__(self, child: int) -> None:
@@ -44,7 +44,8 @@ if sys.platform != "win32":
         def _serve(questions: int, answer: int, child: int) -> None:
             while question := os.read(questions, 1):
                 time.sleep(0.05)  # a scheduler signals the processes one by one
-                if got_it := question[0] in signal.sigpending():
+                got_it = question[0] in signal.sigpending()
+                if got_it:
                     signal.sigwait([question[0]])
                 os.write(answer, bytes([got_it]))
             os.kill(child, signal.SIGKILL)
@@ -71,7 +72,8 @@ def forwarded_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
 
     def forward(number: int, frame: object) -> None:
         # On Windows the console sends Ctrl-C to every process.
-        if not (witness.also_got(number) if witness else number == signal.SIGINT):
+        has_reached_child = witness.also_got(number) if witness else number == signal.SIGINT
+        if not has_reached_child:
             child.send_signal(number)
 
     previous = {number: signal.signal(number, forward) for number in FORWARDED}
@@ -91,9 +93,8 @@ def exit_like(status: int) -> int:
 
         with suppress(OSError, ValueError):
             sys.stderr.flush()
-            resource.setrlimit(
-                resource.RLIMIT_CORE, (0, 0)
-            )  # the program's core dump is the one that matters
+            # A core dump of this process could replace the program's.
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
         return 128 - status

@@ -1,4 +1,4 @@
-"""Waits in a watched process for `import torch`. A process that never imports it pays next to nothing."""
+"""Waits in a watched process for `import torch`. One that never imports it pays next to nothing."""
 
 import importlib
 import os
@@ -11,15 +11,12 @@ SETTINGS = "GRADSAN_SETTINGS"
 
 
 def _tell_launcher(settings: str, problem: str) -> bool:
-    """It says so once, however many processes there are."""
+    """The launcher says it once, however many processes there are. False if it cannot be told."""
     import json
 
+    path = os.path.join(json.loads(settings)["spool"], f"{os.getpid()}.jsonl")
     try:
-        with open(
-            os.path.join(json.loads(settings)["spool"], f"{os.getpid()}.jsonl"),
-            "a",
-            encoding="ascii",
-        ) as file:
+        with open(path, "a", encoding="ascii") as file:
             print(json.dumps({"event": "unwatched", "text": problem}), file=file)
     except OSError:
         return False
@@ -30,18 +27,23 @@ def _watch(settings: str, version: str) -> None:
     import gc
     import json
 
+    problem = too_old(version)
+    if problem:
+        if not _tell_launcher(settings, problem):
+            print(goes_on_unwatched(problem), file=sys.stderr)
+        return
+    # These imports would set off a full collection, through all that torch has just made.
     was_collecting = gc.isenabled()
-    gc.disable()  # these imports would set off a full collection, through all that torch has just made
+    gc.disable()
     try:
-        if (problem := too_old(version)) is None:
-            given = json.loads(settings)
-            importlib.import_module(given.get("watcher", "gradsan.session.process")).start(given)
+        given = json.loads(settings)
+        importlib.import_module(given.get("watcher", "gradsan.session.process")).start(given)
     except Exception as error:
         problem = f"cannot watch this process ({type(error).__name__}: {error})"
-    if was_collecting:
-        gc.enable()
-    if problem and not (too_old(version) and _tell_launcher(settings, problem)):
         print(goes_on_unwatched(problem), file=sys.stderr)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def install() -> None:

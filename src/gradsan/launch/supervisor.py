@@ -5,22 +5,18 @@ import os
 import subprocess
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from gradsan.launch import signals
 from gradsan.launch.collector import Collector
 from gradsan.launch.config import Config
+from gradsan.launch.reporter import Reporter
 from gradsan.launch.startup import SETTINGS
-from gradsan.launch.suspicions import LastingSuspicions
 from gradsan.model.errors import UsageError
-from gradsan.model.finding import Finding, Report
-from gradsan.report import terminal, text
+from gradsan.model.finding import Report
 
 POLL_SECONDS = 0.2
-ERROR_DELAY_SECONDS = 3.0
-"""An error's report belongs after its traceback, unless the program lingers, as in a debugger."""
 
 
 @contextmanager
@@ -56,67 +52,29 @@ def run(
     **extra: object,
 ) -> Report:
     """`extra` is for the watched processes."""
-
-    def told(finding: Finding) -> list[text.Line]:
-        return text.concise_lines(finding) if concise else [[], *text.finding_lines(finding)]
-
+    reporter = Reporter(concise=concise)
     with spool_folder() as folder:
         collector = Collector(folder, command)
+        variables = environment(folder, config, **extra)
         try:
-            child = subprocess.Popen(
-                command, env=environment(folder, config, **extra), close_fds=False
-            )
+            child = subprocess.Popen(command, env=variables, close_fds=False)
         except OSError as error:
             raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-        first_seen: dict[str, float] = {}
-        shown: set[str] = set()
-        notices: set[str] = set()
-        suspicions = LastingSuspicions()
         with signals.forwarded_to(child):
-            # Popen.wait with a timeout wakes many times a second, which the program would feel on a busy machine.
-            (waiter := threading.Thread(target=child.wait, daemon=True)).start()
+            # Popen.wait with a timeout wakes many times a second, which the program would feel.
+            waiter = threading.Thread(target=child.wait, daemon=True)
+            waiter.start()
             while waiter.is_alive():
                 waiter.join(POLL_SECONDS)
                 if collector.poll():
-                    on_change(report := collector.report(None))
-                    for notice in set(report.notices) - notices:
-                        notices.add(notice)
-                        terminal.show([text.notice_line(notice)])
-                for finding in collector.certain() if waiter.is_alive() else ():
-                    # Other ranks get a moment to find the same.
-                    delay = ERROR_DELAY_SECONDS if finding.raises else 1.0 if finding.ranks else 0.0
-                    waited = time.monotonic() - first_seen.setdefault(
-                        finding.cause, time.monotonic()
-                    )
-                    if finding.cause not in shown and waited >= delay:
-                        shown.add(finding.cause)
-                        terminal.show(told(finding) + [[]] * (not concise))
-                if news := suspicions.news(
-                    collector.suspected(), collector.certain(), time.monotonic()
-                ):
-                    terminal.show(list(map(text.notice_line, news)))
+                    report = collector.report(None)
+                    on_change(report)
+                    reporter.show_notices(report)
+                certain = collector.certain()
+                if waiter.is_alive():
+                    reporter.show_findings(certain)
+                reporter.show_lasting(collector.suspected(), certain)
             collector.poll()
         report = collector.report(child.returncode)
-    lines = [line for f in report.findings if f.cause not in shown for line in told(f)]
-    for finding in report.findings:
-        if finding.cause in shown and finding.severity == "error" and not concise:
-            lines += [[], text.finding_lines(finding)[0], [("  (in full above)", "dim")]]
-    lines += [[]] * bool(lines and not concise) + [
-        text.notice_line(notice) for notice in report.notices if notice not in notices
-    ]
-    if extra:
-        from gradsan.report import tables  # only `memory` and `grads` show any
-
-        lines += tables.of_report(report)
-    lines += text.stop_lines(report)
-    summary = [text.summary_line(report)] * bool(
-        report.processes or not report.notices
-    )  # or a notice has said why
-    if lines := [
-        *lines,
-        *text.seen_lines(report),
-        *map(text.notice_line, text.caveats(report)),
-        *summary,
-    ]:
-        terminal.show(lines)
+    reporter.show_end(report, with_tables=bool(extra))
     return report

@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process under `gradsan run`, whatever its version and packages."""
+"""Python runs this at start-up in every process under `gradsan run`, whatever its version."""
 
 import importlib.machinery
 import importlib.util
