@@ -9,7 +9,8 @@ WANTED_STEPS = 60
 QUICK_SECONDS = 20.0
 GRACE_SECONDS = 2.0
 """It goes on at least this long, so that a small program also runs the code after its loop."""
-FIRST_STEPS, STRIDE = 20, 100
+FIRST_STEPS = 20
+STRIDE = 100
 """Gradients are measured in the first steps, and then once in each stride."""
 SORTS = {
     "parameter": "parameter",

@@ -1,5 +1,6 @@
 """Compares a patched run with the run before it, and refuses what the edit did not declare."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -9,7 +10,15 @@ from gradsan.model.trial import FIRST_STEPS, Progress
 from gradsan.model.words import count, listing
 from gradsan.trials import state
 from gradsan.trials.state import Scope
-from gradsan.trials.steps import Step, by_step, differing, same_bits, same_loss, shares_a_loss
+from gradsan.trials.steps import (
+    Step,
+    by_step,
+    describe_steps,
+    differing,
+    same_bits,
+    same_loss,
+    shares_a_loss,
+)
 from gradsan.trials.untouched import Agreement, Untouched
 
 
@@ -22,14 +31,13 @@ def compare(
 ) -> Comparison:
     """Without a scope, only losses, gradients and updates are compared."""
     pairs = _pairs(before, after, changes)
-    results = [pair.compare(scope, values=values) for pair in pairs]
-    result = next(
-        (one for one in results if one.objection), results[0] if results else Comparison()
-    )
-    if len(results) > 1:
-        result.lines = [
-            f"rank {pairs[results.index(result)].after.rank}, {line}" for line in result.lines
-        ]
+    if not pairs:
+        return Comparison()
+    results = [(pair.after.rank, pair.compare(scope, values=values)) for pair in pairs]
+    rejections = [(rank, result) for rank, result in results if result.objection]
+    rank, result = (rejections or results)[0]
+    if len(pairs) > 1:
+        result.lines = [f"rank {rank}, {line}" for line in result.lines]
     return result
 
 
@@ -42,43 +50,65 @@ def unsteady_state(first: Run, second: Run) -> set[str]:
 
 
 def _pairs(before: Run, after: Run, changes: str) -> list["_Pair"]:
-    ours, theirs = _by_rank(before), _by_rank(after)
+    ranks_before = _by_rank(before)
+    ranks_after = _by_rank(after)
     has_raised = any(finding.raises for finding in before.report.findings)
-    ranks = sorted(ours.keys() & theirs.keys())
-    return [_Pair(ours[rank], theirs[rank], changes, has_raised=has_raised) for rank in ranks]
+    pairs = []
+    for rank in sorted(ranks_before.keys() & ranks_after.keys()):
+        pairs.append(_Pair(ranks_before[rank], ranks_after[rank], changes, has_raised=has_raised))
+    return pairs
 
 
 def _by_rank(run: Run) -> dict[int, Progress]:
-    """Processes that have no rank cannot be told apart."""
-    training = [one for one in run.progress if one.measures] or [
-        one for one in run.progress if one.snapshots
-    ]
-    return {
-        one.rank: one for one in training if sum(other.rank == one.rank for other in training) == 1
-    }
+    """Processes that share a rank cannot be told apart, so they are left out."""
+    training = [process for process in run.progress if process.measures]
+    if not training:
+        training = [process for process in run.progress if process.snapshots]
+    sharing = Counter(process.rank for process in training)
+    return {process.rank: process for process in training if sharing[process.rank] == 1}
 
 
-def _reached(progress: Progress, last: int) -> set[str]:
-    calls = [
-        measure
-        for measure in progress.measures
-        if measure.what != "update" and measure.step <= last
-    ]
-    return {key for call in calls for key in call.gradients}
+def _reached(progress: Progress, last_step: int) -> set[str]:
+    """The keys of the leaves that got a gradient."""
+    keys: set[str] = set()
+    for measure in progress.measures:
+        if measure.what != "update" and measure.step <= last_step:
+            keys.update(measure.gradients)
+    return keys
+
+
+def _held(progress: Progress) -> set[str]:
+    """The keys of the leaves that an optimizer holds."""
+    keys: set[str] = set()
+    for measure in progress.measures:
+        keys.update(measure.held)
+    return keys
+
+
+def _parameters_among(keys: set[str]) -> set[str]:
+    """Other leaves are known by their values, which differ after the first update."""
+    return {key for key in keys if not key.startswith("leaf")}
 
 
 class _Pair:
+    """One rank of both runs."""
+
     def __init__(
         self, before: Progress, after: Progress, changes: str, *, has_raised: bool
     ) -> None:
-        self.before, self.after, self.changes = before, after, changes
+        self.before = before
+        self.after = after
+        self.changes = changes
         self.has_raised = has_raised
         self.names = after.names | before.names
-        self.held = {key for measure in (*before.measures, *after.measures) for key in measure.held}
-        reached = _reached(before, before.step) | _reached(after, before.step)
-        parameters = {key for key in reached if not key.startswith("leaf")}
-        self.trained = self.held & reached or parameters or _reached(before, before.step)
-        """A leaf that no optimizer holds counts only if there is none: it may then be updated by hand."""
+        self.held = _held(before) | _held(after)
+        self.trained = self._trained_leaves()
+
+    def _trained_leaves(self) -> set[str]:
+        """A leaf outside the optimizers counts only if none is held: it is updated by hand."""
+        reached_before = _reached(self.before, self.before.step)
+        reached = reached_before | _reached(self.after, self.before.step)
+        return self.held & reached or _parameters_among(reached) or reached_before
 
     def compare(self, scope: Scope | None, *, values: bool) -> Comparison:
         training = self._compare_training(values=values)
@@ -93,131 +123,135 @@ class _Pair:
             is_merged = any(measure.step != number for measure in before.measures)
             if before.failed or is_merged or self._describe(before, after)[1] != "nothing":
                 return agreement
-            agreement.exact = same_bits(before.sent, after.sent) and same_bits(
-                before.followed, after.followed
-            )
-            if (
-                agreement.exact or number == agreement.steps + 1
-            ):  # else rounding began in a step that is not measured
+            if same_bits(before.sent, after.sent) and same_bits(before.followed, after.followed):
                 agreement.steps = number
-            if not agreement.exact:
-                return agreement
-        agreement.throughout = (
-            not self.has_raised
-        )  # a program that catches the error goes another way from there
+                continue
+            agreement.exact = False
+            if number == agreement.steps + 1:  # or rounding began in a step that is not measured
+                agreement.steps = number
+            return agreement
+        # A program that catches the error goes another way from there.
+        agreement.throughout = not self.has_raised
         return agreement
 
     def _compare_training(self, *, values: bool) -> Comparison:
-        if lost := self._lost():
+        lost = self._lost_gradients()
+        if lost:
             return Comparison(objection=lost)
-        told: list[tuple[int, str]] = []
+        sentences: list[tuple[int, str]] = []
         for number, before, after in self._steps():
-            if before.updates != after.updates and not (
-                before.failed or allows(self.changes, "updates")
-            ):
-                return Comparison(
-                    objection=f"step {number} has {count(after.updates, 'update')}, not {before.updates}"
-                )
+            may_update_otherwise = before.failed or allows(self.changes, "updates")
+            if before.updates != after.updates and not may_update_otherwise:
+                updates = count(after.updates, "update")
+                return Comparison(objection=f"step {number} has {updates}, not {before.updates}")
             if not values:
                 continue
             sentence, needs = self._describe(before, after)
-            if number > 1 and needs != "nothing":
+            is_same = needs == "nothing"
+            if number > 1 and not is_same:
                 needs = "later-steps"
             if not allows(self.changes, needs):
                 return Comparison(objection=f"step {number}: {sentence}", rests_on_values=True)
-            told.append((number, sentence + ", as the fix says" * (needs != "nothing")))
+            sentences.append((number, sentence if is_same else f"{sentence}, as the fix says"))
             # Once rounding differs, the runs drift apart by themselves.
-            values = needs == "nothing" and same_bits(before.sent, after.sent)
-        return Comparison(_summary(told))
+            values = is_same and same_bits(before.sent, after.sent)
+        return Comparison(_summary(sentences))
 
-    def _lost(self) -> str | None:
-        before, after = (
-            _reached(self.before, self.after.step),
-            _reached(self.after, self.after.step),
-        )
-        if self.changes == "model":  # its parameters have other numbers
-            fewer = len(before & {key for one in self.before.measures for key in one.held}) - len(
-                after
-            )
+    def _lost_gradients(self) -> str | None:
+        before = _reached(self.before, self.after.step)
+        after = _reached(self.after, self.after.step)
+        if self.changes == "model":  # its parameters have other keys, so they can only be counted
+            fewer = len(before & _held(self.before)) - len(after)
             return f"{count(fewer, 'parameter')} fewer would get a gradient" if fewer > 0 else None
-        # Other leaves are known by their values, which differ after the first update.
-        lasting = {key for key in self.trained if not key.startswith("leaf")}
-        lost = before & (self.held if self.changes == "one-loss" else lasting) - after
+        wanted = self.held if self.changes == "one-loss" else _parameters_among(self.trained)
+        lost = (before & wanted) - after
         return f"{self._phrase(sorted(lost))} would get no gradient" if lost else None
 
     def _steps(self) -> Iterator[tuple[int, Step, Step]]:
-        ours, theirs = by_step(self.before.measures), by_step(self.after.measures)
+        """Each step of the edited run, with what the original did for it."""
+        steps_before = by_step(self.before.measures)
         shift = 0
-        for number, after in sorted(theirs.items()):
-            if (before := ours.get(number + shift)) is None or (
-                shift and number + shift > FIRST_STEPS
-            ):
+        for number, after in sorted(by_step(self.after.measures).items()):
+            before = steps_before.get(number + shift)
+            if before is None or (shift and number + shift > FIRST_STEPS):
                 return
-            # A call in an inner loop counts as a step of its own, until an edit adds up that loop's losses.
-            merged, extra = before, 0
-            while not (same_loss(merged, after) or merged.updates) and (
-                more := ours.get(number + shift + extra + 1)
-            ):
-                merged, extra = Step(merged.measures + more.measures), extra + 1
+            merged, added = _merged_to_match(steps_before, number + shift, after)
             if self.changes == "nothing" and same_loss(merged, after):
-                before, shift = merged, shift + extra
+                before = merged
+                shift += added
             if before.failed and number > 1:
                 return
-            is_cut_off = number + shift >= self.before.step and not before.updates and after.updates
-            if is_cut_off:  # the run ended before the step's update
+            is_last = number + shift >= self.before.step
+            if is_last and after.updates and not before.updates:  # it ended before its update
                 after = Step([measure for measure in after.measures if measure.what != "update"])
             yield number, before, after
 
     def _describe(self, before: Step, after: Step) -> tuple[str, str]:
         """What differs, and the least that a fix must declare for that."""
         if before.failed:
-            is_same = (
-                shares_a_loss(before, after)
-                or len(after.losses) < len(before.losses)
-                or not before.losses
-            )
-            reached = count(len(self.trained & after.sent.keys()), "parameter")
-            sentence = f"the original gives no gradients to compare; gradient now reaches {reached}"
-            return (sentence, "nothing") if is_same else (f"another loss; {sentence}", "gradients")
-        if self.changes == "model":  # its parameters have other numbers
-            return (
-                "same loss" if same_loss(before, after) else "another loss"
-            ) + "; other parameters", "model"
+            return self._describe_failed(before, after)
+        has_same_loss = same_loss(before, after)
+        if self.changes == "model":  # its parameters have other keys
+            loss = "same loss" if has_same_loss else "another loss"
+            return f"{loss}; other parameters", "model"
+        gradients, differs = self._describe_gradients(before, after)
+        if has_same_loss:
+            return f"same loss; {gradients}", "one-loss" if differs else "nothing"
+        if shares_a_loss(before, after):
+            return f"one loss the same and one not; {gradients}", "one-loss"
+        return f"loss {sum(after.losses):.6g}, not {sum(before.losses):.6g}; {gradients}", "model"
+
+    def _describe_failed(self, before: Step, after: Step) -> tuple[str, str]:
+        reached = count(len(self.trained & after.sent.keys()), "parameter")
+        sentence = f"the original gives no gradients to compare; gradient now reaches {reached}"
+        are_comparable = 0 < len(before.losses) <= len(after.losses)
+        if are_comparable and not shares_a_loss(before, after):
+            return f"another loss; {sentence}", "gradients"
+        return sentence, "nothing"
+
+    def _describe_gradients(self, before: Step, after: Step) -> tuple[str, bool]:
+        """And whether any gradient or update differs."""
         overflowed = before.overflowed | after.overflowed
-        keys = sorted(self.trained & (before.sent.keys() | after.sent.keys()) - overflowed)
+        reached = before.sent.keys() | after.sent.keys()
+        keys = sorted((self.trained & reached) - overflowed)
         sent = differing(before.sent, after.sent, keys, before.tolerance)
-        applied = [] if overflowed else sorted(self.held)
-        followed = differing(before.followed, after.followed, applied, before.tolerance)
         parts = [f"same gradients for {len(keys) - len(sent)} of {count(len(keys), 'parameter')}"]
-        parts += [f"others for {self._phrase(sent)}"] * bool(sent)
+        if sent:
+            parts.append(f"others for {self._phrase(sent)}")
         if overflowed:
             parts.append("the GradScaler skips the update")
-        elif followed != sent:
-            parts.append(
-                f"another update for {self._phrase(followed)}" if followed else "same updates"
-            )
-        if same_loss(before, after):
-            return "; ".join(["same loss", *parts]), "one-loss" if sent or followed else "nothing"
-        if shares_a_loss(before, after):
-            return "; ".join(["one loss the same and one not", *parts]), "one-loss"
-        return "; ".join(
-            [f"loss {sum(after.losses):.6g}, not {sum(before.losses):.6g}", *parts]
-        ), "model"
+            return "; ".join(parts), bool(sent)
+        followed = differing(before.followed, after.followed, sorted(self.held), before.tolerance)
+        if followed and followed != sent:
+            parts.append(f"another update for {self._phrase(followed)}")
+        elif sent and not followed:
+            parts.append("same updates")
+        return "; ".join(parts), bool(sent or followed)
 
     def _phrase(self, keys: list[str]) -> str:
-        layers = dict.fromkeys(
-            name.rpartition(".")[0] or name for key in keys if (name := self.names.get(key))
-        )
-        return listing(f"`{layer}`" for layer in layers) or count(len(keys), "parameter")
+        layers = []
+        for name in filter(None, map(self.names.get, keys)):
+            layers.append(f"`{name.rpartition('.')[0] or name}`")
+        return listing(layers) or count(len(keys), "parameter")
 
 
-def _summary(told: list[tuple[int, str]]) -> list[str]:
+def _merged_to_match(steps: dict[int, Step], first: int, after: Step) -> tuple[Step, int]:
+    """A step with those that follow it, until their losses add up to the edited step's.
+
+    A call in an inner loop counts as a step of its own, until an edit adds up that loop's losses.
+    It also gives how many steps were added.
+    """
+    merged = steps[first]
+    added = 0
+    while not same_loss(merged, after) and not merged.updates and first + added + 1 in steps:
+        added += 1
+        merged = Step(merged.measures + steps[first + added].measures)
+    return merged, added
+
+
+def _summary(sentences: list[tuple[int, str]]) -> list[str]:
     lines = []
-    for sentence, group in groupby(told, key=lambda pair: pair[1]):
-        first, *rest = [number for number, _ in group]
-        span = f"steps {first} to {rest[-1]}" if rest else f"step {first}"
-        is_sampled = bool(rest) and rest[-1] - first > len(rest)
-        lines.append(
-            f"{len(rest) + 1} of {span}: {sentence}" if is_sampled else f"{span}: {sentence}"
-        )
+    for sentence, group in groupby(sentences, key=lambda pair: pair[1]):
+        steps = [number for number, _ in group]
+        lines.append(f"{describe_steps(steps)}: {sentence}")
     return lines

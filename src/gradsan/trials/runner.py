@@ -1,4 +1,4 @@
-"""One run of the program in a sandbox, with edits in place of its files and limits on steps and time."""
+"""One run of the program in a sandbox, with edits in place of its files, and within limits."""
 
 import dataclasses
 import time
@@ -43,19 +43,14 @@ class Runner:
     ) -> Run:
         orders = Orders(self.most_steps, past, as_far_as, retains_everything)
         run = self._run(edited, orders)
-        if run.crashed and (
-            weaker := starting.without_overlay(self.containment, f"{run.error} {run.last_line}")
-        ):
+        weaker = starting.without_overlay(self.containment, f"{run.error} {run.last_line}")
+        if run.crashed and weaker:
             self.containment = weaker
             run = self._run(edited, orders)
         self._tell_refusals(run)
-        if (
-            run.failed_to_connect
-            and run.refused_servers
-            and past is not None
-            and run.step > past + NEEDED_STEPS
-        ):
-            # As when it publishes its model. The sandbox stopped it, and not the edit.
+        got_past_fault = past is not None and run.step > past + NEEDED_STEPS
+        if got_past_fault and run.failed_to_connect and run.refused_servers:
+            # The sandbox stopped it and not the edit, as when it goes on to publish its model.
             for progress in run.progress:
                 progress.stopped = True
         return run
@@ -94,11 +89,9 @@ class Runner:
             )
 
     def _program(self, folder: Folder, orders: Orders) -> Program:
-        config = (
-            dataclasses.replace(self.config, ignore=frozenset(KINDS))
-            if orders.retains_everything
-            else self.config
-        )
+        config = self.config
+        if orders.retains_everything:  # such a run only measures
+            config = dataclasses.replace(config, ignore=frozenset(KINDS))
         trial = dataclasses.asdict(orders)
         return starting.program_for(
             self.command, folder, self.containment, config, trial=trial, helper=_HELPER
@@ -111,12 +104,16 @@ class Runner:
         while not box.has_ended:
             time.sleep(_POLL_SECONDS)
             collector.poll()
-            progress, now = collector.trial.values(), time.monotonic()
-            if (latest := max((one.step for one in progress), default=0)) > step:
-                step, stepped = latest, now
+            processes = collector.trial.values()
+            now = time.monotonic()
+            latest = max((process.step for process in processes), default=0)
+            if latest > step:
+                step = latest
+                stepped = now
             self.on_step(step)
-            if any(one.stopped for one in progress):
-                time.sleep(_OTHER_RANKS_SECONDS * (len(progress) > 1))
+            if any(process.stopped for process in processes):
+                if len(processes) > 1:
+                    time.sleep(_OTHER_RANKS_SECONDS)
                 break
             if now > started + self.most_seconds:
                 return now - stepped

@@ -17,31 +17,33 @@ def program_for(
     command: list[str], folder: Folder, containment: Containment, config: Config, **settings: object
 ) -> Program:
     """`settings` are for its Python processes."""
+    shadow = None
+    if not containment.has_mounts:
+        shadow = {"layer": folder.layer, "own_folder": folder.path}
     watched = supervisor.environment(
         folder.shared,
         config,
-        shadow=None
-        if containment.has_mounts
-        else {"layer": folder.layer, "own_folder": folder.path},
+        shadow=shadow,
         lookups=None if containment.allows_network else folder.lookups,
         startup="gradsan.trials.inside.startup",
         **settings,
     )
     program = Program(command, _REPEATABLE | watched)
-    if file := input_file():
+    file = input_file()
+    if file:
         program.input_file = file
         program.input_offset = os.lseek(0, 0, os.SEEK_CUR)
     return program
 
 
 def input_file() -> str | None:
-    """The file behind standard input. Each trial can read that anew, which it cannot do with a pipe."""
+    """The file behind standard input. Each trial can read a file anew, but not a pipe."""
     path = os.path.realpath("/dev/stdin")
     return path if sys.platform == "linux" and os.path.isfile(path) else None
 
 
 def without_overlay(containment: Containment, error: str) -> Containment | None:
-    """Without privileges, an overlay cannot take a change in a folder that has another owner or group.
+    """Without privileges, an overlay cannot take a change in a folder of another owner or group.
 
     If that is the error which a trial ended with, gives the containment to try it again with.
     """

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from gradsan.model.trial import Snapshot, Value
@@ -38,14 +39,13 @@ class Scope:
         if before.sort == after.sort == "number":
             return any(word in self.identifiers for word in words(name))
         if "number" in (before.sort, after.sort):
-            return not (
-                before.coarse or after.coarse
-            )  # Python adds up what half precision rounds away
+            # A sum in Python keeps what half precision rounds away.
+            return not (before.coarse or after.coarse)
         return not (self.spares_writes and is_written_less(before, after))
 
 
 def is_written_less(before: Value, after: Value) -> bool:
-    """When a new tensor replaces a write in place, other names for the old one keep the old values."""
+    """If a new tensor replaces a write in place, other names for the old one keep its values."""
     return before.sort == "variable" and after.writes < before.writes
 
 
@@ -56,12 +56,12 @@ def words(name: str) -> list[str]:
 def matches(
     before: list[Snapshot], after: list[Snapshot], scope: Scope, tolerance: float = TOLERANCE
 ) -> Iterator[Match]:
-    """An edit may move a backward call or an update within its step. So any snapshot may match any of the other run."""
+    """An edit may move a call or an update within its step, so any two snapshots may match."""
     theirs = _by_name(after)
     for name, values in _by_name(before).items():
         others = theirs.get(name)
         if others and scope.covers(name, values[-1], others[-1]):
-            is_same = any(_is_same(one, other, tolerance) for one in values for other in others)
+            is_same = any(_is_same(*pair, tolerance) for pair in product(values, others))
             yield Match(name, values[0], others[0], is_same)
 
 
@@ -83,11 +83,11 @@ def _by_moment(snapshots: Iterable[Snapshot]) -> dict[tuple[int, str], dict[str,
 
 
 def _by_name(snapshots: Iterable[Snapshot]) -> dict[str, list[Value]]:
-    found: dict[str, list[Value]] = {}
+    by_name: dict[str, list[Value]] = {}
     for snapshot in snapshots:
         for name, value in snapshot.values.items():
-            found.setdefault(name, []).append(value)
-    return found
+            by_name.setdefault(name, []).append(value)
+    return by_name
 
 
 def _is_same(before: Value, after: Value, tolerance: float) -> bool:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import product
 
 from gradsan.model.trial import Measure, Sketch
 
-_TOLERANCE, COARSE_TOLERANCE = 1e-3, 3e-2
+_TOLERANCE = 1e-3
+COARSE_TOLERANCE = 3e-2
 _NOISE = 1e-2
-"""A gradient that should be zero is rounding noise, so each is also judged against this share of the largest."""
+"""A gradient that should be zero is only noise, so each may be off by this share of the largest."""
 Gradients = dict[str, Sketch]
 
 
@@ -72,6 +74,14 @@ def by_step(measures: list[Measure]) -> dict[int, Step]:
     return steps
 
 
+def describe_steps(steps: list[int]) -> str:
+    if len(steps) == 1:
+        return f"step {steps[0]}"
+    span = f"steps {steps[0]} to {steps[-1]}"
+    is_sampled = steps[-1] - steps[0] >= len(steps)
+    return f"{len(steps)} of {span}" if is_sampled else span
+
+
 def is_close(a: float, b: float, margin: float) -> bool:
     return a == b or abs(a - b) <= margin or (math.isnan(a) and math.isnan(b))
 
@@ -82,11 +92,11 @@ def same_loss(before: Step, after: Step) -> bool:
 
 
 def shares_a_loss(before: Step, after: Step) -> bool:
-    """The other losses of a step may come after an update, which the edit was allowed to change."""
-    pairs = [(a, b) for a in before.losses for b in after.losses]
-    return same_loss(before, after) or any(
-        is_close(a, b, before.tolerance * abs(a) + 1e-9) for a, b in pairs
-    )
+    """A step's other losses may come after an update, which the edit was allowed to change."""
+    if same_loss(before, after):
+        return True
+    pairs = product(before.losses, after.losses)
+    return any(is_close(a, b, before.tolerance * abs(a) + 1e-9) for a, b in pairs)
 
 
 def same_bits(before: Gradients, after: Gradients) -> bool:
@@ -96,7 +106,7 @@ def same_bits(before: Gradients, after: Gradients) -> bool:
 
 
 def is_near(before: Sketch, after: Sketch, margin: float) -> bool:
-    """Rounding decides whether an overflow gives an infinity or a NaN, so those count as the same."""
+    """Rounding decides whether an overflow gives an infinity or a NaN, so those count as equal."""
     if not (_is_finite(before) and _is_finite(after)):
         return _is_finite(before) == _is_finite(after)
     return all(is_close(a, b, margin) for a, b in zip(before.sums, after.sums, strict=False))
@@ -106,14 +116,16 @@ def differing(
     before: Gradients, after: Gradients, keys: Iterable[str], tolerance: float
 ) -> list[str]:
     """A missing gradient counts as zeros."""
-    largest = max(
-        (sketch.norm for sketch in before.values() if math.isfinite(sketch.norm)), default=0.0
-    )
+    norms = [sketch.norm for sketch in before.values()]
+    largest = max(filter(math.isfinite, norms), default=0.0)
 
     def differs(key: str) -> bool:
-        a, b = before.get(key), after.get(key)
+        a = before.get(key)
+        b = after.get(key)
         if a is None or b is None:
-            return not (a or b or Sketch()).norm <= tolerance * _NOISE * largest
+            only = a or b or Sketch()
+            is_noise = only.norm <= tolerance * _NOISE * largest
+            return not is_noise
         return not is_near(a, b, tolerance * (a.norm + _NOISE * largest))
 
     return list(filter(differs, keys))

@@ -1,4 +1,4 @@
-"""The identifiers that an edit touches: those on its lines, and those in the functions that these name."""
+"""The identifiers that an edit touches: those on its lines, and in the functions that they name."""
 
 import ast
 import difflib
@@ -19,7 +19,8 @@ def identifiers(before: EditedFiles, after: EditedFiles) -> set[str]:
             functions.setdefault(name, []).extend(body)
     found = set()
     while waiting:
-        found.add(name := waiting.pop())
+        name = waiting.pop()
+        found.add(name)
         waiting += functions.pop(name, ())
     return found - {*keyword.kwlist, "self"}
 
@@ -30,9 +31,8 @@ def _lines(text: bytes) -> list[str]:
 
 def _on_changed_lines(old: list[str], new: list[str]) -> list[str]:
     changed = []
-    for change, start, end, new_start, new_end in difflib.SequenceMatcher(
-        a=old, b=new
-    ).get_opcodes():
+    matcher = difflib.SequenceMatcher(a=old, b=new)
+    for change, start, end, new_start, new_end in matcher.get_opcodes():
         if change != "equal":
             changed += old[start:end] + new[new_start:new_end]
     return words("\n".join(changed))
@@ -43,7 +43,8 @@ def _functions(text: bytes) -> list[tuple[str, list[str]]]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):  # the program may run on a newer Python
         return []
-    lines, found = _lines(text), []
+    lines = _lines(text)
+    found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             found.append((node.name, words("\n".join(lines[node.lineno - 1 : node.end_lineno]))))
