@@ -1,4 +1,9 @@
-"""The kinds of finding, one module or folder each, and the names that a kind in another package needs."""
+"""The kinds of finding, one folder each, and the names that a plug-in needs to add a kind.
+
+In a kind's folder, `__init__.py` has the manual page and the Detector, `deciding` works out whether
+there is a fault, and `explaining` words the finding and its fixes. `explaining` reads the user's
+source and is slow to import, so it is loaded only once there is something to report.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -12,7 +17,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "editing":  # which brings in what only a run with a finding needs
+        """Imports `editing` at its first use, since only a run with a finding needs it."""
+        if name != "editing":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module("gradsan.kinds.editing")
 

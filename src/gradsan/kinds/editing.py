@@ -1,4 +1,4 @@
-"""What a kind in another package needs in order to offer an edit. docs/plug-ins.md describes each name."""
+"""The names that a plug-in needs to offer an edit. docs/plug-ins.md describes each of them."""
 
 from gradsan.fix.edits.intents import (
     Edits,

@@ -1,4 +1,8 @@
-"""What a kind of finding implements, and what it may ask. docs/plug-ins.md has an example."""
+"""What a kind of finding implements (Detector), and what it may ask about the program (Context).
+
+A leaf is a tensor that requires grad and that no op made, such as a weight. Detectors know leaves
+by their id(), and optimizers by a number. docs/plug-ins.md has an example of a detector.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -13,24 +17,34 @@ from gradsan.model.ranks import RankLog
 from gradsan.model.scene import Scene
 
 Ending = Literal["finished", "block", "cut short"]
-"""The program ran to its end; a `with` block did, and the program goes on; or it crashed or was stopped."""
+"""How watching ended.
+
+"finished": the program ran to its end.
+"block": a `with` block did, and the program goes on.
+"cut short": the program crashed or was stopped.
+"""
 
 
 @dataclass
 class Provisional:
-    """A suspicion: true of the run so far. It is a finding if it still stands when the run ends, however old it is."""
+    """A suspicion: true of the run so far. It becomes a finding if it still stands at the end."""
 
     finding: Finding
     likely: bool = False
-    """Whether it counts at once where that can be undone: in `watch().findings`, and for `gradsan fix`."""
+    """Whether it counts at once where that can be undone: in `watch().findings` and in `fix`."""
     unless: "Callable[[Context], object] | None" = None
-    """Asked after each walked call and at the end. The suspicion is withdrawn as soon as this is true."""
+    """Called after each walked call and at the end. A true result withdraws the suspicion."""
     awaits_turn: bool = False
-    """It says that something has not happened yet, so a run that is cut short soon afterwards does not prove it."""
+    """The suspicion is that something has not happened yet, such as an optimizer's step.
+
+    A run that is cut short soon afterwards does not prove it.
+    """
 
 
 @dataclass
 class Retraction:
+    """Withdraws an earlier finding or suspicion."""
+
     finding: Finding
 
 
@@ -38,7 +52,7 @@ Verdict = Finding | Provisional | Retraction
 
 
 class Context(Protocol):
-    """A detector's view of the program, all in plain data. It is valid only during the hook that got it."""
+    """A detector's view of the program, in plain data. Valid only during the hook that got it."""
 
     history: History
     ending: Ending | None
@@ -48,25 +62,37 @@ class Context(Protocol):
         """The graph of the backward call under way. Naming its nodes costs a search of the heap."""
 
     def oldest_step(self) -> int | None:
-        """The earliest step that made a node of that graph, at far less cost. None if only `scene` can tell."""
+        """The earliest step that made a node of the current call's graph.
+
+        This costs far less than `scene`. It gives None if only `scene` can tell.
+        """
 
     def leaves(self, *, wait: bool = False) -> dict[int, LeafState]:
-        """Those that the call fills and those that optimizers hold. `wait` waits for a GPU's answers."""
+        """The leaves whose .grad the current call fills, and those that optimizers hold.
+
+        With `wait`, it waits for any results that a GPU is still computing.
+        """
 
     def gradients(self) -> dict[int, Gradient]:
-        """Of the same leaves. It is empty if several threads train, since reading .grad could then crash."""
+        """The .grad of each leaf in `leaves()`.
+
+        It is empty if several threads train, since reading .grad could then crash.
+        """
 
     def stamps(self) -> dict[int, tuple[int, int] | None]:
-        """Only the `stamp` of each of those, which is quicker."""
+        """Like `gradients()`, but quicker: only the stamps, which change when a .grad does."""
 
     def owners(self) -> dict[int, frozenset[int]]:
         """The optimizers of each leaf that has any."""
 
     def has_gradient(self, leaves: Collection[int]) -> Reply:
-        """Whether the .grad of any of them has an element that is not zero, now. The reply may be kept."""
+        """Whether the .grad of any of these leaves has an element that is not zero, at this moment.
+
+        A GPU answers later, so the reply may be kept after the hook returns.
+        """
 
     def gradient_norm(self, leaves: Collection[int]) -> float | None:
-        """Of their .grad together, now. None if that cannot be read without waiting for a GPU."""
+        """The total norm of these leaves' .grad. None if reading it would wait for a GPU."""
 
     def places(self, leaves: set[int]) -> dict[int, Place]:
         """Where the program keeps these leaves. One that only an optimizer holds has no place."""
@@ -75,31 +101,37 @@ class Context(Protocol):
         """Whether the thorough search of the program's variables ran out of time."""
 
     def stale_nodes(self) -> list[StaleNodes]:
-        """For `on_backward` of a walked call. Leaves are compared from the first time that this is asked."""
+        """The nodes that are about to run again, though the leaves under them have changed.
+
+        Ask in `on_backward` of a walked call. Leaves are compared from the first time it is asked.
+        """
 
     def live_steps(self, more_than: int = 0) -> int:
-        """How many steps have nodes that are still alive. It may give 0, at no cost, for `more_than` or fewer."""
+        """How many steps have nodes that are still alive.
+
+        If there are at most `more_than`, it may skip the count and give 0.
+        """
 
     def holding_variables(self, *, thorough: bool) -> list[HoldingVariable]:
         """The variables that hold graphs."""
 
     def unnamed_holding_variables(self) -> list[HoldingVariable]:
-        """The living tensors with graphs, whoever holds them, by the line that made them."""
+        """All living tensors with graphs, whoever holds them, by the line that made them."""
 
     def has_custom_functions(self) -> bool:
-        """Whether the program, or a library other than PyTorch, has defined one."""
+        """Whether the program, or a library other than PyTorch, defines an autograd.Function."""
 
     def in_eval_mode(self) -> bool:
-        """Whether nearly all of the modules at hand are."""
+        """Whether nearly all of the modules at hand are in eval mode."""
 
     def user_asked_to_retain(self) -> bool:
-        """For a call that a library makes: whether the user's line passed retain_graph=True to that library."""
+        """Whether the user passed retain_graph=True to the library that makes the current call."""
 
     def findings(self) -> list[Finding]:
-        """Those of all kinds so far."""
+        """The findings of all kinds so far."""
 
     def causes(self) -> set[str]:
-        """The `cause` of each finding so far, silenced ones too. It starts with the kind."""
+        """The `cause` of each finding so far, silenced ones too. A cause starts with its kind."""
 
     def share(self, log: RankLog) -> None:
         """Sends checksums to the launcher, which sees all ranks."""
@@ -111,7 +143,7 @@ class Context(Protocol):
         """Asks that the rest of this step and the next be traced and walked."""
 
     def follow(self, leaves: frozenset[int]) -> None:
-        """Asks that the next step be traced, with a Use event for each op that these leaves go into."""
+        """Asks that the next step be traced, with a Use event for each op on these leaves."""
 
 
 class Detector:
@@ -125,22 +157,24 @@ class Detector:
     least_steps: ClassVar[int] = 0
     """The report of a shorter run says that it was too short for this kind."""
     every_call: ClassVar[bool] = False
-    """Whether `on_backward` must also see the calls of a loop that is known to repeat, which slows the program."""
+    """Whether `on_backward` must see each call even of a repeating loop, which slows the run."""
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        """Before a call runs. Its nodes still bear the marks of earlier calls."""
+        """Called before a backward call runs, while its nodes are as earlier calls left them."""
         return ()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        """After a call whose graph was walked has succeeded."""
+        """Called after a backward call has succeeded, if its graph was walked."""
         return ()
 
     def on_event(self, event: Any, seen: Context) -> Iterable[Verdict]:
+        """Called for each event whose type is in `needs`."""
         return ()
 
     def on_error(self, failure: Any, seen: Context) -> Iterable[Verdict]:
-        """After a call has raised, or an exception has ended the run. Its findings are the diagnosis."""
+        """Called to diagnose an error that a backward call raised, or that ended the run."""
         return ()
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:
+        """Called when watching ends."""
         return ()

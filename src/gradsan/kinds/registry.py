@@ -10,32 +10,41 @@ from gradsan.model.errors import UsageError
 from gradsan.model.finding import KINDS
 
 GROUP = "gradsan.kinds"
-# Not entry points themselves: a watched process may run another Python, in which gradsan is not installed.
-_BUILT_IN = {
-    kind: f"gradsan.kinds.{kind.replace('-', '_')}:{kind.title().replace('-', '')}"
-    for kind in KINDS
-}
+
+
+def _built_in_target(kind: str) -> str:
+    """`gradsan.kinds.graph_leak:GraphLeak` for `graph-leak`."""
+    module = kind.replace("-", "_")
+    class_name = kind.title().replace("-", "")
+    return f"gradsan.kinds.{module}:{class_name}"
+
+
+# Built-in kinds are not entry points, because a watched process may run another Python, in which
+# gradsan is not installed.
+_BUILT_IN = {kind: _built_in_target(kind) for kind in KINDS}
 
 
 @cache
 def installed() -> dict[str, str]:
     from importlib.metadata import entry_points  # slow to import, and the launcher seldom needs it
 
-    others = sorted((point.name, point.value) for point in entry_points(group=GROUP))
-    return _BUILT_IN | {kind: target for kind, target in others if kind not in _BUILT_IN}
+    plug_ins = dict(sorted((point.name, point.value) for point in entry_points(group=GROUP)))
+    targets = dict(_BUILT_IN)
+    for kind, target in plug_ins.items():
+        targets.setdefault(kind, target)  # a plug-in cannot replace a built-in kind
+    return targets
 
 
 def load(kind: str) -> type[Detector]:
-    found = pkgutil.resolve_name(target := _BUILT_IN.get(kind) or installed()[kind])
-    if not (
-        isinstance(found, type)
-        and issubclass(found, Detector)
-        and getattr(found, "kind", None) == kind
-    ):
+    target = _BUILT_IN[kind] if kind in _BUILT_IN else installed()[kind]
+    loaded = pkgutil.resolve_name(target)
+    is_detector = isinstance(loaded, type) and issubclass(loaded, Detector)
+    if not is_detector or getattr(loaded, "kind", None) != kind:
         raise TypeError(
             f"{target} is not a subclass of gradsan.kinds.Detector whose kind is {kind!r}"
         )
-    return found
+    detector: type[Detector] = loaded
+    return detector
 
 
 def start(
@@ -43,10 +52,11 @@ def start(
 ) -> list[Detector]:
     started = []
     for kind in installed():
+        if kind in ignored:
+            continue
         try:
-            if kind not in ignored and (
-                (detector := load(kind)).flag is None or detector.flag in flags
-            ):
+            detector = load(kind)
+            if detector.flag is None or detector.flag in flags:
                 started.append(detector())
         except Exception:
             on_fault(f"checking for {kind}")
@@ -57,20 +67,25 @@ def manual(kind: str) -> str:
     if kind not in installed():  # a saved report may come from another machine
         return f"{kind}: it comes from a plug-in that is not installed here.\n"
     try:
-        return sys.modules[load(kind).__module__].__doc__ or f"{kind}: it has no manual page.\n"
+        module = sys.modules[load(kind).__module__]
     except Exception as error:
         return f"{kind}: it cannot be loaded ({type(error).__name__}: {error}).\n"
+    return module.__doc__ or f"{kind}: it has no manual page.\n"
 
 
 def checked(kinds: Collection[str]) -> frozenset[str]:
-    from difflib import get_close_matches
-
+    """The names that a user gave, as a set. Raises UsageError if one of them is not a kind."""
     names = [kinds] if isinstance(kinds, str) else list(kinds)
     for name in names:
         if name not in KINDS and name not in list(installed()):
-            close = get_close_matches(str(name), installed(), n=1, cutoff=0.4)
-            hint = (
-                f"did you mean {close[0]}?" if close else f"the kinds are {', '.join(installed())}"
-            )
-            raise UsageError(f"unknown kind {name!r}: {hint}")
+            raise UsageError(f"unknown kind {name!r}: {_hint(str(name))}")
     return frozenset(names)
+
+
+def _hint(misspelled: str) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(misspelled, installed(), n=1, cutoff=0.4)
+    if close:
+        return f"did you mean {close[0]}?"
+    return f"the kinds are {', '.join(installed())}"

@@ -15,31 +15,37 @@ from gradsan.source import naming
 def layer_names(
     leaves: Collection[int], places: dict[int, Place] | None, near: Stack = ()
 ) -> list[str]:
-    """A layer stands for its weight and bias. The first is spelled as the code at `near` spells it."""
-    holders = [_layer(place.holder) for key, place in (places or {}).items() if key in leaves]
-    names = list(dict.fromkeys(map(str, holders)))
-    written = (
-        [naming.as_written(holders[0], [near])]
-        if holders and near and not holders[0].inside
-        else []
-    )
-    return list(dict.fromkeys(written + names[len(written) :]))
+    """The names of the leaves, in which a layer stands for its weight and bias.
+
+    The first name is spelled as the code at `near` spells it.
+    """
+    if not places:
+        return []
+    layers = [_layer(place.holder) for leaf, place in places.items() if leaf in leaves]
+    names = list(dict.fromkeys(map(str, layers)))
+    if layers and near and not layers[0].inside:
+        names[0] = naming.as_written(layers[0], [near])
+    return list(dict.fromkeys(names))
 
 
 def _layer(holder: Holder) -> Holder:
-    is_standard = holder.parts and holder.parts[-1].label.split("_")[0] in ("weight", "bias")
-    return (
-        Holder(holder.root, holder.parts[:-1])
-        if is_standard and holder.parts[-1].container == "module"
-        else holder
-    )
+    """`model.head` for `model.head.weight`, and `rnn` for `rnn.bias_ih_l0`."""
+    if not holder.parts:
+        return holder
+    last = holder.parts[-1]
+    if last.container == "module" and last.label.split("_")[0] in ("weight", "bias"):
+        return Holder(holder.root, holder.parts[:-1])
+    return holder
 
 
 def with_names(scene: Scene, seen: Context) -> Scene:
-    """For a picture. Unlike `seen.scene()`, it does not wait for the device."""
+    """Names the leaves for a picture. Unlike `seen.scene()`, it does not wait for the device."""
     places = seen.places({node.leaf.identity for node in scene.graph.nodes if node.leaf})
-    return replace(scene, leaf_names={key: str(place.holder) for key, place in places.items()})
+    return replace(scene, leaf_names={leaf: str(place.holder) for leaf, place in places.items()})
 
 
 def phrase(names: list[str], leaves: Collection[int]) -> str:
-    return listing(f"`{name}`" for name in names) or count(len(leaves), "parameter")
+    """The names as a list in a sentence, or the number of leaves if they have no names."""
+    if not names:
+        return count(len(leaves), "parameter")
+    return listing(f"`{name}`" for name in names)

@@ -9,36 +9,36 @@ from gradsan.source.excerpts import event
 
 
 def reached_from(scene: Scene, call: Call) -> str:
-    """Empty unless the call is in a helper that the program uses in several places."""
-    ways = scene.history.ways_to(call, scene.call)
-    return "reached " + ", ".join(f"from {site}" for site in ways) if ways else ""
+    """Names the callers, if the call is in a helper that the program uses in several places."""
+    callers = scene.history.ways_to(call, scene.call)
+    if not callers:
+        return ""
+    return "reached " + ", ".join(f"from {site}" for site in callers)
 
 
 def call_event(label: str, scene: Scene, earlier: Call | None = None) -> Event:
+    """The event for an earlier backward call, or else for the scene's own."""
     call = earlier or scene.call
-    package = call.library and call.library.partition(".")[0]
-    remark = (
-        "inside a reentrant checkpoint"
-        if call.nested
-        else f"{call.api} is called by {package}"
-        if package
-        else ""
-    )
-    return event(
-        label,
-        innermost(call.stack),
-        call.step,
-        "; ".join(filter(None, [remark, reached_from(scene, call)])),
-    )
+    remarks = []
+    if call.nested:
+        remarks.append("inside a reentrant checkpoint")
+    elif call.library:
+        package = call.library.partition(".")[0]
+        remarks.append(f"{call.api} is called by {package}")
+    callers = reached_from(scene, call)
+    if callers:
+        remarks.append(callers)
+    return event(label, innermost(call.stack), call.step, "; ".join(remarks))
 
 
 def untraced(call: Call, what: str) -> list[str]:
-    """A note, unless the call's step was traced."""
-    note = (
-        f"This step was not traced, so {what} was not seen. `gradsan run --trace` traces every step; compiled code"
-        " and other threads are never traced."
-    )
-    return [] if call.traced else [note]
+    """A note that `what` was not seen, unless the call's step was traced."""
+    if call.traced:
+        return []
+    return [
+        f"This step was not traced, so {what} was not seen. `gradsan run --trace` traces every"
+        " step; compiled code and other threads are never traced."
+    ]
 
 
 def unseen_line(node: Node) -> str:
@@ -46,6 +46,6 @@ def unseen_line(node: Node) -> str:
     if node.born < 0:
         return "The value was made before watching began, so its line is not known."
     return (
-        "The line that made the value was not seen: a call that had always been the same took a new branch, and"
-        " such calls are not recorded. `gradsan run --trace` records every step."
+        "The line that made the value was not seen: a call that had always been the same took a new"
+        " branch, and such calls are not recorded. `gradsan run --trace` records every step."
     )

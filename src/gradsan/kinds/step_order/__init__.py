@@ -1,7 +1,7 @@
 """step-order: zero_grad(), backward() and step() are missing or out of order.
 
-backward() adds to .grad, step() reads it, and only zero_grad() clears it. Nothing raises if one of them
-is missing or misplaced. The weights then stay still, or follow old gradients.
+backward() adds to .grad, step() reads it, and only zero_grad() clears it. Nothing raises if one of
+them is missing or misplaced. The weights then stay still, or follow old gradients.
 
 The mistake:
 
@@ -24,11 +24,13 @@ The fix clears, then computes, then steps:
 These mistakes are reported too:
 
 - An optimizer steps, and backward() is never called.
-- A gradient is never cleared, or an optimizer never steps, or stops stepping while nothing else learns.
+- A gradient is never cleared, or an optimizer never steps, or stops stepping while nothing else
+  learns.
 - Your only optimizer has worked, and then finds its gradients cleared for 24 steps in a row.
-- You add up gradients over several batches, but call zero_grad() for each, so only the last one counts.
-- With two networks, the loss of one also fills the .grad of the other, and you do not clear that before
-  the other's own backward(). This is common in GANs.
+- You add up gradients over several batches, but call zero_grad() for each, so only the last one
+  counts.
+- With two networks, the loss of one also fills the .grad of the other, and you do not clear that
+  before the other's own backward(). This is common in GANs.
 
 Not reported, because several gradients are added up on purpose before each step:
 
@@ -46,7 +48,10 @@ from typing import TYPE_CHECKING
 
 from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
-from gradsan.kinds.step_order.deciding.order import ENOUGH_UPDATES, NoStep, Order, steps_idly
+from gradsan.kinds.step_order.deciding import missing_calls
+from gradsan.kinds.step_order.deciding.checker import OrderChecker
+from gradsan.kinds.step_order.deciding.missing_calls import MissingStep
+from gradsan.kinds.step_order.deciding.tally import ENOUGH_UPDATES
 from gradsan.model.events import Call, GradWrite, HandUpdate, Update, ZeroGrad
 from gradsan.model.finding import Finding
 
@@ -62,58 +67,50 @@ class StepOrder(Detector):
     least_steps = ENOUGH_UPDATES
 
     def __init__(self) -> None:
-        self.order = Order()
-        self.without_backward: Finding | None = None
+        self._checker = OrderChecker()
+        self._missing_backward: Finding | None = None
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        self.order.accounts.call_begins(call, seen)
+        self._checker.grads.call_begins(call, seen)
         return ()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        for misstep in self.order.late_missteps():
-            yield explaining.of_misstep(misstep, seen)
+        yield from self._late_findings(seen)
         if call.accumulates and not call.nested:
-            for found in self.order.call_ends(call, seen):
-                yield from _suspect(found, seen)
+            for missing in self._checker.call_ends(call, seen):
+                yield from _suspect_missing_step(missing, seen)
 
     def on_event(
         self, event: Update | ZeroGrad | GradWrite | HandUpdate, seen: Context
     ) -> Iterable[Verdict]:
-        if misstep := self.order.note(event, seen):
-            yield explaining.of_misstep(misstep, seen)
-        if isinstance(event, Update) and not event.before:
-            yield from self._suspect_no_backward(event, seen)
+        if isinstance(event, ZeroGrad | GradWrite):
+            self._checker.grads.written(event)
+            return
+        fault = self._checker.updated(event, seen)
+        if fault:
+            yield explaining.wrong_order(fault, seen)
+        if isinstance(event, Update) and event.before == 0:
+            yield from self._suspect_missing_backward(event, seen)
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:
-        for misstep in self.order.late_missteps():
-            yield explaining.of_misstep(misstep, seen)
+        return self._late_findings(seen)
 
-    def _suspect_no_backward(self, update: Update, seen: Context) -> Iterable[Verdict]:
-        is_idle = steps_idly(seen)
-        if is_idle and not self.without_backward:
-            self.without_backward = explaining.without_backward(update)
-            yield Provisional(self.without_backward, unless=lambda now: now.history.begun)
-        elif is_idle is False and self.without_backward:
-            yield Retraction(self.without_backward)
+    def _late_findings(self, seen: Context) -> Iterable[Verdict]:
+        for fault in self._checker.late_faults():
+            yield explaining.wrong_order(fault, seen)
+
+    def _suspect_missing_backward(self, update: Update, seen: Context) -> Iterable[Verdict]:
+        is_idle = missing_calls.steps_change_nothing(seen)
+        if is_idle and not self._missing_backward:
+            self._missing_backward = explaining.missing_backward(update)
+            yield Provisional(self._missing_backward, unless=lambda now: now.history.begun)
+        elif is_idle is False and self._missing_backward:
+            yield Retraction(self._missing_backward)
 
 
-def _suspect(found: NoStep, seen: Context) -> Iterable[Verdict]:
-    places = seen.places(found.leaves)
-    if all(key in places and places[key].in_eval_mode for key in found.leaves):
+def _suspect_missing_step(missing: MissingStep, seen: Context) -> Iterable[Verdict]:
+    places = seen.places(missing.leaves)
+    if all(leaf in places and places[leaf].in_eval_mode for leaf in missing.leaves):
         return
-    step = found.call.step
-
-    def is_disproved(now: Context) -> bool:
-        history = now.history
-        if found.optimizer in history.stepped_since(step):
-            return True
-        if history.ledger.last("read", found.leaves) > found.call.index:
-            return True
-        states = now.leaves()
-        return any(
-            states[key].has_moved and states[key].still_since > step
-            for key in found.leaves & states.keys()
-        )
-
-    finding = explaining.of_no_step(found, places, seen.history)
-    yield Provisional(finding, unless=is_disproved, awaits_turn=True)
+    finding = explaining.missing_step(missing, places, seen.history)
+    yield Provisional(finding, unless=missing.is_disproved, awaits_turn=True)

@@ -1,7 +1,9 @@
 """Where an old graph meets a new one, and what the program did between the two calls."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from gradsan.model.events import Call, ZeroGrad
 from gradsan.model.graph import Leaf, Node
@@ -9,6 +11,15 @@ from gradsan.model.scene import Scene
 from gradsan.model.site import Stack
 
 MOST_VALUES = 12
+
+
+class Crossing(NamedTuple):
+    """An edge along which gradient passes from the new graph into the old one."""
+
+    node: Node
+    """The old node, which made the reused value."""
+    user: Node | None
+    """The first new node that takes the value. None if backward was called on the value itself."""
 
 
 @dataclass
@@ -24,20 +35,24 @@ class Reuse:
 
     @cached_property
     def across_steps(self) -> bool:
-        call, earlier = self.scene.call, self.earlier
-        if call.nested or earlier.nested:
-            return earlier.step != call.step
-        if earlier.step == call.step and earlier.stack != call.stack:
+        """Whether the two calls belong to different steps of the training loop."""
+        call = self.scene.call
+        if call.nested or self.earlier.nested:
+            return self.earlier.step != call.step
+        if self.earlier.step == call.step and self.earlier.stack != call.stack:
             return self._loop_came_round()
-        return (
-            not any(self.is_old(root) for root in self.scene.graph.root_nodes) or self.root_is_spent
-        )
+        has_old_root = any(self.is_old(root) for root in self.scene.graph.root_nodes)
+        return not has_old_root or self.root_is_spent
 
     def _loop_came_round(self) -> bool:
-        """Two branches of a loop that take turns count as one step, but the forward pass shows the new round."""
-        if not (
-            self.earlier.was_walked and self.stepped
-        ):  # only around a walk are a node's callers exact
+        """Whether the lines that made the spent nodes have run again since the earlier call.
+
+        Two branches of a loop that take turns are counted as one step, so only the forward pass
+        shows that a new round has begun.
+        """
+        if not self.earlier.was_walked:  # a node's callers are exact only around a walk
+            return False
+        if not self.stepped:
             return False
         last_made = self.scene.history.last_made
         return all(last_made.get(node.stack, -1) > self.earlier.index for node in self.spent)
@@ -47,54 +62,56 @@ class Reuse:
         return any(self.was_run(root) for root in self.scene.graph.root_nodes)
 
     def was_run(self, node: Node) -> bool:
-        if self.earlier.leaves is not None:
-            return node.ran_in is not None and node.ran_in.index <= self.scene.call.index
-        return node in self._under_spent
+        if not self.earlier.was_walked:
+            return node in self._under_spent
+        return node.ran_in is not None and node.ran_in.index <= self.scene.call.index
 
     @cached_property
     def _under_spent(self) -> set[Node]:
         return set(self.scene.graph.below(self.spent))
 
     def step_of(self, node: Node) -> int:
-        """That of the first backward call after the node was made."""
+        """The step of the first backward call after the node was made."""
         call = self.scene.call
-        return call.step if node.step is None or node.born > call.index else node.step
+        if node.step is None or node.born > call.index:
+            return call.step
+        return node.step
 
     def is_old(self, node: Node) -> bool:
         return node.born <= self.earlier.index or self.step_of(node) < self.scene.call.step
 
     @cached_property
-    def crossings(self) -> list[tuple[Node, Node | None]]:
-        """Each old node by which gradient gets to a spent one, with the new node that uses it. Youngest first."""
+    def crossings(self) -> list[Crossing]:
+        """The edges into the old graph by which gradient gets to a spent node, youngest first."""
         graph = self.scene.graph
         is_old = self.is_old if self.across_steps else self.was_run
-        leading = set(graph.above(self.spent))
-        new = graph.below(graph.root_nodes, lambda node: node in leading and not is_old(node))
-        entered = {node for node in new if not is_old(node)}
-        found = [
-            (
-                node,
-                min(
-                    (c for c in graph.consumers_of(node) if c in entered),
-                    key=lambda c: c.sequence,
-                    default=None,
-                ),
-            )
-            for node in new
-            if node in leading and is_old(node) and not node.leaf
-        ]
-        found = [pair for pair in found if pair[0].stack == self.line] or found
-        return sorted(found or [(self.spent[0], None)], key=lambda pair: -pair[0].sequence)
+        above_spent = set(graph.above(self.spent))
+        reached = graph.below(
+            graph.root_nodes, lambda node: node in above_spent and not is_old(node)
+        )
+        new = {node for node in reached if not is_old(node)}
+        crossings = []
+        for node in reached:
+            if node in above_spent and node not in new and not node.leaf:
+                users = [user for user in graph.consumers_of(node) if user in new]
+                first_user = min(users, key=lambda user: user.sequence, default=None)
+                crossings.append(Crossing(node, first_user))
+        if not crossings:
+            return [Crossing(self.spent[0], None)]
+        at_line = [crossing for crossing in crossings if crossing.node.stack == self.line]
+        return sorted(at_line or crossings, key=lambda crossing: -crossing.node.sequence)
 
     def only(self, line: Stack) -> "Reuse":
-        """The part that goes through the values of one line."""
-        below = set(self.scene.graph.below(node for node in self.frontier if node.stack == line))
+        """The part of the reuse that goes through the values of one line."""
+        values = [node for node in self.frontier if node.stack == line]
+        below = set(self.scene.graph.below(values))
         spent = [node for node in self.spent if node in below]
         return Reuse(self.scene, self.earlier, spent or self.spent, line)
 
     @property
     def frontier(self) -> list[Node]:
-        return [node for node, _ in self.crossings]
+        """The nodes of the reused values, youngest first."""
+        return [crossing.node for crossing in self.crossings]
 
     @cached_property
     def old_graph(self) -> list[Node]:
@@ -106,50 +123,54 @@ class Reuse:
         return [node.leaf for node in self.old_graph if node.leaf]
 
     @cached_property
+    def source_ids(self) -> set[int]:
+        return {leaf.identity for leaf in self.sources}
+
+    @cached_property
     def other_leaves(self) -> list[Leaf]:
         """The leaves that the loss reaches without the reused value."""
+        graph = self.scene.graph
         frontier = set(self.frontier)
-        return self.scene.graph.leaves(
-            self.scene.graph.root_nodes, lambda node: node not in frontier
-        )
+        return graph.leaves(graph.root_nodes, lambda node: node not in frontier)
 
     @cached_property
     def updated(self) -> bool:
-        """Whether anything was trained between the two calls."""
-        return bool(self.stepped) or any(
-            leaf.moved and not leaf.optimizers for leaf in self.sources + self.other_leaves
-        )
+        """Whether anything was trained between the two calls, by an optimizer or by hand."""
+        if self.stepped:
+            return True
+        return any(leaf.moved and not leaf.optimizers for leaf in self.sources + self.other_leaves)
 
     @cached_property
     def is_remade(self) -> bool:
-        """Whether this step makes the value again, as it does with a state and does not with a constant."""
-        history, call = self.scene.history, self.scene.call
-        start = max(
-            (other.index for other in history.calls if other.step < call.step),
-            default=self.earlier.index,
-        )
+        """Whether this step makes the value again, as it does a state and does not a constant."""
+        history = self.scene.history
+        in_earlier_steps = [c.index for c in history.calls if c.step < self.scene.call.step]
+        step_began = max(in_earlier_steps, default=self.earlier.index)
         for node in self.frontier[:MOST_VALUES]:
-            line_ran_again = history.last_made.get(self._in_this_step(node.stack), -1) > start
+            line_ran_again = history.last_made.get(self._in_this_step(node.stack), -1) > step_began
             if line_ran_again and not self.is_cached(node):
                 return True
-        rebound = {
-            str(holder)
-            for node in self.frontier
-            if not node.holders
-            for holder in node.earlier_holders
-        }
-        held_now = {
-            str(holder)
-            for node in self.scene.graph.nodes
-            if not node.leaf
-            for holder in node.holders
-        }
-        return not rebound.isdisjoint(held_now)
+        return self._variable_was_rebound()
+
+    def _variable_was_rebound(self) -> bool:
+        """Whether a variable that used to hold the reused value now holds another of the graph."""
+        former_holders: set[str] = set()
+        for node in self.frontier:
+            if not node.holders:
+                former_holders.update(map(str, node.earlier_holders))
+        for node in self.scene.graph.nodes:
+            if not node.leaf and not former_holders.isdisjoint(map(str, node.holders)):
+                return True
+        return False
 
     @cached_property
     def callers(self) -> tuple[Stack, Stack]:
-        """If one helper made both calls from different places, the way to it each time. Else both are empty."""
-        before, now = self.earlier.stack, self.scene.call.stack
+        """If one helper made both calls, the frames from which it was called each time.
+
+        Both are empty if the calls are on different lines, or were reached in the same way.
+        """
+        before = self.earlier.stack
+        now = self.scene.call.stack
         if before[:1] != now[:1]:
             return (), ()
         while before and before[:1] == now[:1]:
@@ -157,63 +178,78 @@ class Reuse:
         return before, now
 
     def _in_this_step(self, stack: Stack) -> Stack:
-        """The stack that a line of the earlier step has in this one, which differs if steps are called by hand."""
+        """The stack that a line of the earlier step has in this step.
+
+        It differs if the program has no loop, and calls its step function from several lines.
+        """
         before, now = self.callers
         if before and stack[-len(before) :] == before:
             return stack[: -len(before)] + now
         return stack
 
     def is_cached(self, node: Node) -> bool:
-        """Whether an object computed it at first use and has kept it, as a distribution does with `probs`.
+        """Whether an object computed the value at first use and kept it, like `Categorical.probs`.
 
-        Such a value bears the line of that use. The line runs in every step, but makes this node only once.
+        Such a node bears the line of that use, which runs in every step but makes it only once.
         """
-        kept = [
-            holder
-            for holder in node.holders
-            if holder.parts and holder.parts[-1].access == "attribute"
-        ]
-        if node.earlier_holders:
-            held_before = set(map(str, node.earlier_holders))
-            kept = [holder for holder in kept if str(holder) in held_before]
-        else:
-            kept = [holder for holder in kept if holder.parts[-1].container == "distribution"]
-        if not kept:
+        if not _is_kept_in_attribute(node):
             return False
         stack = self._in_this_step(node.stack)
-        fresh = [
-            other
-            for other in self.scene.graph.nodes
-            if other.stack == stack and not self.is_old(other)
-        ]
-        return bool(fresh) and not any(
-            (other.name, other.shape) == (node.name, node.shape) for other in fresh
-        )
+        remade = self.new_nodes_of(stack)
+        if not remade:
+            return False
+        return all((other.name, other.shape) != (node.name, node.shape) for other in remade)
+
+    def new_nodes_of(self, stack: Stack) -> list[Node]:
+        nodes = self.scene.graph.nodes
+        return [node for node in nodes if node.stack == stack and not self.is_old(node)]
 
     @cached_property
     def is_left_over(self) -> bool:
-        """Whether the value is from a late round of one loop, and this call is the first of something else."""
-        call, earlier = self.scene.call, self.earlier
-        before = [other for other in self.scene.history.calls if other.index < call.index]
-        if earlier.step == call.step or any(other.stack == call.stack for other in before):
+        """Whether the value is left from a loop that has ended, and this call begins a new one."""
+        call = self.scene.call
+        if self.earlier.step == call.step:
             return False
-        return any(other.stack == earlier.stack and other.index < earlier.index for other in before)
+        calls = self.scene.history.calls
+        return _ran_before(self.earlier, calls) and not _ran_before(call, calls)
 
     @cached_property
     def updated_by_hand(self) -> bool:
-        """Whether a leaf under the reused value was written to after the earlier call, by no optimizer."""
-        return any(
-            leaf.written_after >= self.earlier.index and not leaf.optimizers
-            for leaf in self.sources
-        )
+        """Whether a source with no optimizer was written to after the earlier call."""
+        return any(self.was_written(leaf) and not leaf.optimizers for leaf in self.sources)
+
+    def was_written(self, leaf: Leaf) -> bool:
+        return leaf.written_after >= self.earlier.index
 
     @cached_property
     def cleared(self) -> set[int]:
         """The leaves whose gradients were cleared between the two calls."""
-        clearings = self.scene.history.traced(ZeroGrad, self.earlier.index + 1)
-        return {leaf for clearing in clearings for leaf in clearing.leaves}
+        leaves: set[int] = set()
+        for zero_grad in self.scene.history.traced(ZeroGrad, self.earlier.index + 1):
+            leaves |= zero_grad.leaves
+        return leaves
 
     @cached_property
     def stepped(self) -> set[int]:
         """The optimizers that took a step between the two calls."""
         return {update.optimizer for update in self.scene.history.updates_since(self.earlier.index)}
+
+
+def _ran_before(call: Call, calls: Iterable[Call]) -> bool:
+    return any(other.stack == call.stack and other.index < call.index for other in calls)
+
+
+def _is_kept_in_attribute(node: Node) -> bool:
+    """Whether an attribute that holds the node's value held it at the earlier call too.
+
+    If the earlier holders are not known, only the attributes of a distribution count.
+    """
+    held_before = set(map(str, node.earlier_holders))
+    for holder in node.holders:
+        if not holder.parts or holder.parts[-1].access != "attribute":
+            continue
+        if str(holder) in held_before:
+            return True
+        if not held_before and holder.parts[-1].container == "distribution":
+            return True
+    return False

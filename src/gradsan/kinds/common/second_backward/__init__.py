@@ -1,4 +1,4 @@
-"""The detector that the three causes of "Trying to backward through the graph a second time" share."""
+"""The detector for "Trying to backward through the graph a second time"."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
@@ -19,7 +19,10 @@ else:
 
 
 class SecondBackward(Detector):
-    """Each of the three kinds reports the error if it is the cause."""
+    """The base of carried-state, computed-once and shared-graph, the three causes of the error.
+
+    All three are asked about each such error, and the one that is its cause reports it.
+    """
 
     needs: ClassVar[tuple[type, ...]] = (FreedGraph,)
 
@@ -30,7 +33,8 @@ class SecondBackward(Detector):
         scene = seen.scene()
         if "reuse" not in scene.shared:
             scene.shared["reuse"] = deciding.find_reuse(scene)
-        if (reuse := scene.shared["reuse"]) is None:
+        reuse = scene.shared["reuse"]
+        if reuse is None:
             guess = unwatched.second_backward(scene)
             if guess.kind == self.kind:
                 yield guess

@@ -1,4 +1,9 @@
-"""Tells apart the three causes of "Trying to backward through the graph a second time"."""
+"""Tells apart the three causes of "Trying to backward through the graph a second time".
+
+carried-state: each step computes the value from that of the step before.
+computed-once: the value is made once, and every step uses it.
+shared-graph: two calls of one step go through the same graph.
+"""
 
 from gradsan.kinds.common import losses
 from gradsan.kinds.common.reuse.deciding import Reuse
@@ -8,168 +13,208 @@ from gradsan.model.graph import LINEAR_OPS, VIEW_OPS, Node, State
 from gradsan.model.scene import Scene
 from gradsan.model.site import Stack
 
+_MOST_CALLS_SEARCHED = 32
+_SELECTING_OPS = VIEW_OPS | LINEAR_OPS | {"Index", "Mul"}
+"""The ops that pick or weight the outputs of a graph, as for one row of a Jacobian."""
+
 
 def find_reuse(scene: Scene) -> Reuse | None:
-    """The failed call has itself freed the nodes that it got through, so only older ones count."""
-    freers: dict[Node, Call] = {}
-    before = scene.call.freed_before
+    """The freed nodes of the failed call's graph, and the call that freed them, if it was seen."""
+    freed_by: dict[Node, Call] = {}
     for node in plan.order(scene.graph, scene.inputs, accumulates=scene.call.accumulates):
-        if not node.saves or (before is not None and node.sequence not in before):
-            continue
-        if (
-            node.has(State.FREED)
-            and node.reads_saves is not False
-            and (freer := _freer(scene, node))
-        ):
-            freers[node] = freer
-    if not freers:
+        if _needs_freed_saves(node, scene.call):
+            freer = _freer(scene, node)
+            if freer:
+                freed_by[node] = freer
+    if not freed_by:
         return None
-    certain = [node for node in freers if node.ran_in is freers[node]]
-    # Only some calls are walked. In a chain over many steps, the same lines were freed in the later ones too.
-    known = {(node.stack, freers[node].stack) for node in certain}
-    spent = [node for node in freers if (node.stack, freers[node].stack) in known] or list(freers)
-    return Reuse(scene, freers[spent[0]], spent)
+    # Only walked calls show for certain what they freed. In a chain over many steps, the same lines
+    # of backward calls have freed the nodes of the same lines in the other steps too.
+    certain_lines = set()
+    for node, freer in freed_by.items():
+        if node.ran_in is freer:
+            certain_lines.add((node.stack, freer.stack))
+    spent = list(freed_by)
+    if certain_lines:
+        spent = [node for node in spent if (node.stack, freed_by[node].stack) in certain_lines]
+    return Reuse(scene, freed_by[spent[0]], spent)
+
+
+def _needs_freed_saves(node: Node, failed: Call) -> bool:
+    if not node.has(State.FREED) or node.reads_saves is False:
+        return False
+    # The failed call has itself freed the nodes that it got through. Those do not count.
+    return failed.freed_before is None or node.sequence in failed.freed_before
 
 
 def _freer(scene: Scene, node: Node) -> Call | None:
+    """The call that freed the node's saved tensors. It is a guess if that call was not walked."""
     if node.ran_in is not None and not node.ran_in.retains:
         return node.ran_in
     history = scene.history
-    usual = history.freers.get(node.site) if node.site else None
-    able = [
-        call
-        for call in _calls_since(scene, node.born)
-        if call is not scene.call
-        and call.leaves is None
-        and not call.retains
-        and (node.sequence <= call.top_sequence or call.thread != scene.call.thread)
-    ]
-    if not able and usual and history.calls and node.born < history.calls[0].index:
-        return Call(node.born, node.step or 0, usual)  # too long ago to be remembered
-    return next((call for call in able if call.stack == usual), next(iter(able), None))
+    usual_line = history.freers.get(node.site) if node.site else None
+    candidates = [c for c in _calls_since(scene, node.born) if _may_have_freed(c, node, scene.call)]
+    for call in candidates:
+        if call.stack == usual_line:
+            return call
+    if candidates:
+        return candidates[0]
+    if usual_line and history.calls and node.born < history.calls[0].index:
+        return Call(node.born, node.step or 0, usual_line)  # too long ago to be remembered
+    return None
 
 
-def _calls_since(scene: Scene, born: int) -> list[Call]:
+def _may_have_freed(call: Call, node: Node, failed: Call) -> bool:
+    if call is failed or call.was_walked or call.retains:
+        return False
+    # Each thread numbers its nodes on its own.
+    return call.thread != failed.thread or node.sequence <= call.top_sequence
+
+
+def _calls_since(scene: Scene, index: int) -> list[Call]:
+    """The first calls from this index on. Empty if the history no longer reaches back to it."""
     calls = scene.history.calls
-    if not calls or born < calls[0].index > 0:
+    if not calls:
         return []
-    first = max(born - calls[0].index, 0)
-    return [calls[i] for i in range(first, min(first + 32, len(calls)))]
+    first = max(index, 0) - calls[0].index
+    if first < 0:
+        return []
+    last = min(first + _MOST_CALLS_SEARCHED, len(calls))
+    return [calls[i] for i in range(first, last)]
 
 
 def cause(reuse: Reuse) -> str:
-    call, earlier = reuse.scene.call, reuse.earlier
+    """The kind that the error belongs to."""
     if not reuse.across_steps:
         return "shared-graph"
-    is_state = (reuse.is_remade or _is_built_over_steps(reuse)) and not reuse.root_is_spent
-    if call.cell is not None and call.cell != earlier.cell and not _looped_in_its_cell(reuse):
+    is_state = _is_state(reuse)
+    if _spans_notebook_cells(reuse):
         return "carried-state" if is_state else "shared-graph"
-    if earlier.stack == call.stack and (_goes_through_layers(reuse) or trains_peers(reuse)):
+    is_same_line = reuse.earlier.stack == reuse.scene.call.stack
+    if is_same_line and (_goes_through_layers(reuse) or trains_peers(reuse)):
         return "shared-graph"
     if reuse.is_left_over:
         return "computed-once"
     if is_state:
         return "carried-state"
-    if earlier.stack == call.stack and not reuse.updated and _is_one_step(reuse):
+    if is_same_line and not reuse.updated and _is_one_step(reuse):
         return "shared-graph"
     if _is_handed_to_a_helper(reuse):
         return "shared-graph"
     return "computed-once"
 
 
+def _is_state(reuse: Reuse) -> bool:
+    if reuse.root_is_spent:
+        return False
+    return reuse.is_remade or _is_built_over_steps(reuse)
+
+
 def _is_built_over_steps(reuse: Reuse) -> bool:
-    """Whether the value's line has computed it from its own result of an earlier step, as for a running mean."""
+    """Whether the value's line computed it from its own earlier result, as for a running mean."""
     newest = reuse.frontier[0]
     if not newest.stack:
         return False
     step = reuse.step_of(newest)
-    below = [node for node in reuse.scene.graph.below([newest]) if not node.leaf]
-    return any(node.stack == newest.stack and reuse.step_of(node) < step for node in below)
+    for node in reuse.scene.graph.below([newest]):
+        if not node.leaf and node.stack == newest.stack and reuse.step_of(node) < step:
+            return True
+    return False
 
 
-def _looped_in_its_cell(reuse: Reuse) -> bool:
+def _spans_notebook_cells(reuse: Reuse) -> bool:
+    """Whether the earlier call was made by another cell, and not in a loop."""
     earlier = reuse.earlier
-    alike = [
-        call
-        for call in reuse.scene.history.calls
-        if (call.stack, call.cell) == (earlier.stack, earlier.cell)
-    ]
-    return len(alike) > 1
+    cell = reuse.scene.call.cell
+    if cell is None or cell == earlier.cell:
+        return False
+    calls = reuse.scene.history.calls
+    rounds = sum((call.stack, call.cell) == (earlier.stack, earlier.cell) for call in calls)
+    return rounds <= 1
 
 
 def _goes_through_layers(reuse: Reuse) -> bool:
-    """A loop over layers, each with a loss, looks like one over time, but uses other weights in each round."""
-    graph, old = reuse.scene.graph, set(reuse.old_graph)
+    """Whether the loop goes over layers, each with a loss of its own.
+
+    That looks like a loop over time, but it uses other weights in each round.
+    """
     if reuse.updated:
         return False
-    made = {node.stack for node in reuse.frontier}
-    again = [
-        node for node in graph.nodes if node.stack in made and node not in old and not node.leaf
-    ]
-    weights = {
-        leaf.identity
-        for leaf in graph.leaves(again, lambda node: node not in old)
-        if leaf.is_parameter
-    }
-    return bool(weights) and not weights & {leaf.identity for leaf in reuse.sources}
+    graph = reuse.scene.graph
+    old = set(reuse.old_graph)
+    lines = {node.stack for node in reuse.frontier}
+    remade = []
+    for node in graph.nodes:
+        if node.stack in lines and node not in old and not node.leaf:
+            remade.append(node)
+    new_leaves = graph.leaves(remade, lambda node: node not in old)
+    new_weights = {leaf.identity for leaf in new_leaves if leaf.is_parameter}
+    return bool(new_weights) and new_weights.isdisjoint(reuse.source_ids)
 
 
 def _is_one_step(reuse: Reuse) -> bool:
-    """Whether a loop of backward calls with no update between them serves one step: rows of a Jacobian, or heads."""
-    graph, frontier = reuse.scene.graph, set(reuse.frontier)
-    new = [
-        node
-        for node in graph.below(graph.root_nodes, lambda n: n not in frontier)
-        if node not in frontier
-    ]
-    if not reuse.scene.call.accumulates or all(
-        node.op in VIEW_OPS | LINEAR_OPS | {"Index", "Mul"} for node in new
-    ):
+    """Whether a loop of backward calls with no update between them serves a single step.
+
+    Examples are the rows of a Jacobian, and the heads of one network.
+    """
+    if not reuse.scene.call.accumulates or _only_selects_outputs(reuse):
         return True
     if not any(leaf.optimizers for leaf in reuse.sources):
         return False
-    sources = {leaf.identity for leaf in reuse.sources}
-    if sources & reuse.cleared or any(
-        leaf.written_after >= reuse.earlier.index for leaf in reuse.sources
-    ):
+    if reuse.source_ids & reuse.cleared or any(map(reuse.was_written, reuse.sources)):
         return False  # an optimizer such as L-BFGS takes several steps of its own inside one step()
-    # Gradient accumulation looks the same. There each round makes its own forward pass through the weights.
-    return sources.isdisjoint(
-        leaf.identity for leaf in reuse.other_leaves
-    ) or _is_made_after_clearing(reuse)
+    # Gradient accumulation looks the same, but each of its rounds uses the weights afresh.
+    if reuse.source_ids.isdisjoint(leaf.identity for leaf in reuse.other_leaves):
+        return True
+    return _is_made_after_clearing(reuse)
+
+
+def _only_selects_outputs(reuse: Reuse) -> bool:
+    graph = reuse.scene.graph
+    frontier = set(reuse.frontier)
+    reached = graph.below(graph.root_nodes, lambda node: node not in frontier)
+    return all(node.op in _SELECTING_OPS for node in set(reached) - frontier)
 
 
 def _is_made_after_clearing(reuse: Reuse) -> bool:
-    """Whether the step had begun, by clearing the gradients of the value's weights, when the value was made."""
-    made, sources = reuse.frontier[0], {leaf.identity for leaf in reuse.sources}
-    clearings = [
-        event for event in reuse.scene.history.traced(ZeroGrad, made.born) if event.leaves & sources
-    ]
-    return bool(clearings) and clearings[-1].sequence <= made.sequence
+    """Whether the value was made inside the step, after the last zero_grad() of its weights."""
+    value = reuse.frontier[0]
+    for zero_grad in reversed(reuse.scene.history.traced(ZeroGrad, value.born)):
+        if zero_grad.leaves & reuse.source_ids:
+            return zero_grad.sequence <= value.sequence
+    return False
 
 
 def _is_handed_to_a_helper(reuse: Reuse) -> bool:
-    """Whether two losses were built from the value, each at a place of its own, and then given to one helper.
+    """Whether two losses were built from the value, and then given to one helper in turn.
 
-    A helper that is a whole step, and is called several times by hand, uses the value itself.
+    A helper that is a whole step, and is called from several lines, uses the value itself.
     """
-    _, way = reuse.callers
-    users = [user for _, user in reuse.crossings if user]
-    return bool(way) and not any(user.stack[-len(way) :] == way for user in users)
+    _, callers = reuse.callers
+    if not callers:
+        return False
+    for crossing in reuse.crossings:
+        if crossing.user and crossing.user.stack[-len(callers) :] == callers:
+            return False
+    return True
 
 
 def trains_peers(reuse: Reuse) -> bool:
-    """Whether the call's loop goes over networks that all have a part in the shared value, and steps one a round."""
-    graph, optimizers = reuse.scene.graph, reuse.scene.history.optimizers
-    owners = {number for leaf in reuse.sources for number in leaf.optimizers}
+    """Whether the loop goes over networks that all feed the shared value, and steps one a round."""
+    owners: set[int] = set()
+    for leaf in reuse.sources:
+        owners |= leaf.optimizers
     if not reuse.stepped or not reuse.stepped < owners:
         return False
-    waiting, old = owners - reuse.stepped, set(reuse.old_graph)
+    waiting = owners - reuse.stepped
+    # Peers are built by the same line, or run by the same line.
+    return not _lines_of(reuse.stepped, reuse).isdisjoint(_lines_of(waiting, reuse))
 
-    def lines(numbers: set[int]) -> set[Stack]:
-        """Those that built these optimizers or ran their networks. Peers are built or run by the same lines."""
-        layers = losses.users(graph, lambda leaf: bool(leaf.optimizers & numbers)) & old
-        built = {optimizers[number].stack for number in numbers if number in optimizers}
-        return built | {node.stack for node in layers}
 
-    return not lines(reuse.stepped).isdisjoint(lines(waiting))
+def _lines_of(optimizers: set[int], reuse: Reuse) -> set[Stack]:
+    """The lines that built these optimizers, or ran their networks in the old graph."""
+    built = reuse.scene.history.optimizers
+    lines = {built[number].stack for number in optimizers & built.keys()}
+    layers = losses.users(reuse.scene.graph, lambda leaf: bool(leaf.optimizers & optimizers))
+    lines.update(node.stack for node in layers.intersection(reuse.old_graph))
+    return lines
