@@ -19,12 +19,14 @@ The fix stores the value without its graph. No gradient changes:
         loss.backward()
         history.append(loss.detach())
 
-A validation loop leaks in the same way if it keeps its outputs. Run it inside `with torch.no_grad():`.
-After backward(create_graph=True), set .grad to None. If you wrote your own torch.autograd.Function,
-store its output with ctx.save_for_backward(), and not as an attribute of ctx.
+A validation loop leaks in the same way if it keeps its outputs. Run it inside `with
+torch.no_grad():`. After backward(create_graph=True), set .grad to None. If you wrote your own
+torch.autograd.Function, store its output with ctx.save_for_backward(), and not as an attribute of
+ctx.
 
-A leak is found after 48 steps. A growing list is reported when the run ends, in case you drop its old entries
-or a later backward() uses them. A finding says "round" for a pass of a loop that has no backward() in it.
+A leak is found after 48 steps. A growing list is reported when the run ends, in case you drop its
+old entries or a later backward() uses them. A finding says "round" for a pass of a loop that has no
+backward() in it.
 
 Not reported, because one backward() then uses them all:
 
@@ -38,7 +40,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradsan.imports import LazyModule
-from gradsan.kinds.graph_leak import deciding
+from gradsan.kinds.graph_leak.deciding.awaited import AwaitedLines
+from gradsan.kinds.graph_leak.deciding.piles import Leak
+from gradsan.kinds.graph_leak.deciding.spent import STEPS_AT_EXIT, SpentGraphs
+from gradsan.kinds.graph_leak.deciding.unused import UnusedGraphs
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
 from gradsan.model.events import Call, CellEnd, LongForward
 
@@ -51,39 +56,43 @@ else:
 class GraphLeak(Detector):
     kind = "graph-leak"
     needs = (LongForward, CellEnd)
-    least_steps = deciding.STEPS_AT_EXIT
+    least_steps = STEPS_AT_EXIT
 
     def __init__(self) -> None:
-        self.awaited = deciding.AwaitedLines()
-        self.unused = deciding.UnusedGraphs(self.awaited)
-        self.spent = deciding.SpentGraphs(self.awaited, self.unused)
+        self._awaited = AwaitedLines()
+        self._unused = UnusedGraphs(self._awaited)
+        self._spent = SpentGraphs(self._awaited, self._unused)
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        leaks = self.unused.on_backward(seen)
+        leaks = self._unused.on_backward(seen)
         if not call.nested:
-            leaks += self.spent.on_backward(call, seen)
+            leaks += self._spent.on_backward(call, seen)
         return _verdicts(leaks, seen) if leaks else ()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        self.awaited.learn_from(call, seen)
-        self.unused.note_uses()
+        self._awaited.learn_from(call, seen)
+        self._unused.note_uses()
         return ()
 
     def on_event(self, event: LongForward | CellEnd, seen: Context) -> Iterable[Verdict]:
-        leaks = self.unused.settle(seen)
+        leaks = self._unused.settle(seen)
         if isinstance(event, LongForward):
-            leaks += self.unused.search(event.nodes, seen)
+            leaks += self._unused.search(event.nodes, seen)
         return _verdicts(leaks, seen)
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:
-        return _verdicts(self.spent.on_end(seen) + self.unused.on_end(seen), seen)
+        return _verdicts(self._spent.on_end(seen) + self._unused.on_end(seen), seen)
 
 
-def _verdicts(leaks: list[deciding.Leak], seen: Context) -> Iterable[Verdict]:
+def _verdicts(leaks: list[Leak], seen: Context) -> Iterable[Verdict]:
     for leak in leaks:
-        if not leak.piles[0].unused:  # a graph that grows by a step also runs its old nodes again
-            yield from (
-                Retraction(other) for other in seen.findings() if other.kind == "stale-graph"
-            )
+        if not leak.piles[0].unused:
+            # A graph that grows in each step also runs its old nodes again. That is the same fault.
+            for other in seen.findings():
+                if other.kind == "stale-graph":
+                    yield Retraction(other)
         finding = explaining.finding(leak, seen.history)
-        yield Provisional(finding, leak.likely, leak.unless) if leak.unless else finding
+        if leak.unless:
+            yield Provisional(finding, leak.likely, leak.unless)
+        else:
+            yield finding

@@ -11,7 +11,7 @@ from gradsan.model.site import Stack
 
 
 def nodes_by_round(pile: HeldGraphs) -> dict[int, list[Node]]:
-    """Oldest first. A spent pile's rounds have the numbers of their steps, and an unused one's count from 1."""
+    """Oldest first. A spent pile's rounds have their steps' numbers. Others count from 1."""
     parts = _parts(pile.graph, _kept_nodes(pile))
     steps = _steps(pile.inner_nodes)
     if len(set(steps.values())) < pile.rounds // 2:  # no backward calls to count by
@@ -19,7 +19,10 @@ def nodes_by_round(pile: HeldGraphs) -> dict[int, list[Node]]:
     trailing = _trailing_lines(pile.graph, parts, steps)
     rounds: dict[int, list[Node]] = defaultdict(list)
     for kept, nodes in parts.items():
-        rounds[steps[kept] - 1 if kept.stack in trailing else steps[kept]] += nodes
+        step = steps[kept]
+        if kept.stack in trailing:
+            step -= 1
+        rounds[step] += nodes
     if len(rounds) < pile.rounds // 2:  # one tensor was computed from those of all the steps
         rounds.clear()
         for node, step in steps.items():
@@ -30,12 +33,16 @@ def nodes_by_round(pile: HeldGraphs) -> dict[int, list[Node]]:
 
 
 def sizes(rounds: dict[int, list[Node]]) -> dict[int, int]:
-    """In nodes. Of very large graphs only a few rounds are described, and the others are taken to be like them."""
-    whole = {
-        number: len(nodes) for number, nodes in rounds.items() if any(node.inputs for node in nodes)
-    }
-    usual = round(sum(whole.values()) / max(len(whole), 1))
-    return {number: whole.get(number, usual) for number in rounds}
+    """How many nodes each round added.
+
+    The snapshot of a very large graph describes only a few rounds. The others get their mean.
+    """
+    described = {}
+    for number, nodes in rounds.items():
+        if any(node.inputs for node in nodes):
+            described[number] = len(nodes)
+    mean = round(sum(described.values()) / max(len(described), 1))
+    return dict.fromkeys(rounds, mean) | described
 
 
 def _kept_nodes(pile: HeldGraphs) -> list[Node]:
@@ -43,22 +50,19 @@ def _kept_nodes(pile: HeldGraphs) -> list[Node]:
     kept = pile.graph.root_nodes
     if len(kept) < MANY_TENSORS:
         newest = pile.newest
-        kept = [
-            node
-            for node in pile.inner_nodes
-            if (node.stack, node.name) == (newest.stack, newest.name)
-        ]
+        maker = (newest.stack, newest.name)
+        kept = [node for node in pile.inner_nodes if (node.stack, node.name) == maker]
     return sorted(kept, key=lambda node: node.sequence)
 
 
 def _parts(graph: Graph, kept: list[Node]) -> dict[Node, list[Node]]:
-    """Each kept node with the nodes that no older one holds. What none of them holds goes with the newest."""
+    """Each kept node with the nodes that no older one holds. The rest go with the newest."""
     parts: dict[Node, list[Node]] = {}
     taken = {node for node in graph.nodes if node.leaf}
     for top in kept:
         taken.add(top)
         parts[top] = part = [top]
-        for node in part:  # it grows
+        for node in part:  # a breadth-first search, with `part` as its queue
             for source in graph.inputs_of(node):
                 if source not in taken:
                     taken.add(source)
@@ -68,7 +72,7 @@ def _parts(graph: Graph, kept: list[Node]) -> dict[Node, list[Node]]:
 
 
 def _steps(nodes: list[Node]) -> dict[Node, int]:
-    """A step gets its number when its backward call begins, so the newest nodes may have none yet."""
+    """A step is numbered when its backward call begins, so the newest nodes may have no number."""
     steps = {}
     latest = 0
     for node in sorted(nodes, key=lambda node: node.sequence):
@@ -82,11 +86,13 @@ def _trailing_lines(
 ) -> set[Stack]:
     """The lines that come after their step's backward call, as `losses.append(loss.clone())` does.
 
-    A node has the step of the next call, so theirs are always one step later than what they are computed from.
+    A node has the step of the next call, so their nodes are always one step later than the inputs.
     """
-    leading = set()
+    trailing = {kept.stack for kept in parts}
     for kept, nodes in parts.items():
-        sources = {steps.get(source) for node in nodes for source in graph.inputs_of(node)}
-        if kept.inputs and steps[kept] - 1 not in sources:
-            leading.add(kept.stack)
-    return {kept.stack for kept in parts} - leading
+        steps_of_inputs: set[int | None] = set()
+        for node in nodes:
+            steps_of_inputs.update(map(steps.get, graph.inputs_of(node)))
+        if kept.inputs and steps[kept] - 1 not in steps_of_inputs:
+            trailing.discard(kept.stack)
+    return trailing

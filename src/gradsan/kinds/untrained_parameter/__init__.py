@@ -3,7 +3,8 @@
 The parameter keeps its first values. The loss may stay flat, or go down because other layers learn.
 A common cause is to replace a layer after the optimizer was built. It may begin in any step.
 
-If an optimizer steps and no weight moves at all, that is reported here too, even if no cause is found.
+If an optimizer steps and no weight moves at all, that is reported here too, even if no cause is
+found.
 
 The mistake:
 
@@ -28,8 +29,8 @@ The fix registers it, so that parameters() finds it, before the optimizer is bui
 Make layers in __init__, not in forward. If the optimizer has the parameter and the graph is cut on
 the way to it, see no-graph. To keep weights fixed on purpose, say so with requires_grad_(False).
 
-gradsan does not report a layer that is never called. It also assumes that you keep a network fixed on
-purpose in these cases:
+gradsan does not report a layer that is never called. It also assumes that you keep a network fixed
+on purpose in these cases:
 
 - It is in eval mode, or runs under no_grad.
 - Its weights were copied, loaded, or trained by an earlier loop.
@@ -52,10 +53,11 @@ from typing import TYPE_CHECKING
 from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
 from gradsan.kinds.untrained_parameter.deciding import standstill
-from gradsan.kinds.untrained_parameter.deciding.census import Census, Fault
-from gradsan.kinds.untrained_parameter.deciding.inquiry import FIRST_STEPS, Inquiry
+from gradsan.kinds.untrained_parameter.deciding.inventory import Fault, Inventory
+from gradsan.kinds.untrained_parameter.deciding.tracker import FIRST_STEPS, LeafTracker
 from gradsan.model.events import Audit, Call, Cut, ParameterMade, RequiresGrad
 from gradsan.model.finding import Finding
+from gradsan.model.leaves import LeafState
 
 if TYPE_CHECKING:
     from gradsan.kinds.untrained_parameter import explaining
@@ -63,6 +65,8 @@ else:
     explaining = LazyModule("gradsan.kinds.untrained_parameter.explaining")
 
 _FEW_LEAVES = 300
+_BACK_OFF = 16
+"""In a model with few leaves, a suspicion that is N steps old is checked again N/16 steps later."""
 
 
 class UntrainedParameter(Detector):
@@ -71,75 +75,85 @@ class UntrainedParameter(Detector):
     least_steps = FIRST_STEPS
 
     def __init__(self) -> None:
-        self.inquiry = Inquiry()
-        self.early: dict[int, Finding] = {}
-        """By the first leaf of its group, what the first steps suggested. A second look replaces it."""
+        self._tracker = LeafTracker()
+        self._early_findings: dict[int, Finding] = {}
+        """What the first steps suggested, by the first leaf of each group. It is replaced later."""
 
     def on_event(self, event: object, seen: Context) -> Iterable[Verdict]:
         if isinstance(event, RequiresGrad):
-            self.inquiry.note_flag(event)
+            self._tracker.note_flag(event)
         elif isinstance(event, ParameterMade):
-            self.inquiry.note_parameter(event)
+            self._tracker.note_parameter(event)
         elif isinstance(event, Audit):
             yield from self._find_standstill(event, seen)
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        if call.nested and call.accumulates:
-            return
-        self.inquiry.note_call(call, seen)
         if not call.accumulates:
+            self._tracker.note_grad_call(call)
             return
+        if call.nested:
+            return
+        self._tracker.note_cuts(call, seen)
         leaves = seen.leaves()
-        for made in self.inquiry.remade(call, leaves, seen):
-            yield explaining.remade(made, Census(leaves, seen.history), seen)
-        due = self.inquiry.due(call, leaves, seen)
+        for made in self._tracker.remade(call, leaves, seen):
+            yield explaining.remade(made, Inventory(leaves, seen.history), seen)
+        due = self._tracker.due(call, leaves, seen)
         if not due:
             return
-        faults, census = self.inquiry.judge(due, leaves, seen)
+        faults, inventory = self._tracker.judge(due, leaves, seen)
         for leaf in due:
-            if finding := self.early.pop(leaf.identity, None):
-                yield Retraction(finding)
+            if leaf.identity in self._early_findings:
+                yield Retraction(self._early_findings.pop(leaf.identity))
         for fault in faults:
-            yield self._suspect(fault, census, seen)
+            yield self._suspect(fault, inventory, seen)
 
-    def _suspect(self, fault: Fault, census: Census, seen: Context) -> Provisional:
-        finding = explaining.of(fault, census, seen)
-        first = fault.group.leaves[0]
-        raised_at = seen.history.step
-        is_closed = self.inquiry.is_closed(first)
-        if not is_closed:
-            self.early[first.identity] = finding
-
-        def is_disproved(now: Context) -> bool:
-            step = now.history.step
-            leaves = now.leaves(wait=now.ending is not None)
-            # A leaf can be looked at only while the program has it. The more leaves, the dearer each look.
-            now.walk_in(
-                step + 1 + (step - raised_at) * max(len(leaves), _FEW_LEAVES) // (16 * _FEW_LEAVES)
-            )
-            leaf = leaves.get(first.identity)
-            if first.identity in now.history.explained:
-                return True
-            if leaf is None or leaf.since != first.since:
-                return False
-            was_reached = not first.has_gradient and (leaf.first_step or leaf.has_gradient)
-            return bool(leaf.changed or was_reached or not leaf.requires_grad)
-
-        is_plain = (
-            fault.cause == "idle" and (fault.group.is_hidden or census.has_orphans) and is_closed
+    def _suspect(self, fault: Fault, inventory: Inventory, seen: Context) -> Provisional:
+        finding = explaining.untrained(fault, inventory, seen)
+        leaf = fault.group.leaves[0]
+        raised_in = seen.history.step
+        is_clear = False
+        if not self._tracker.is_judged_for_good(leaf):
+            self._early_findings[leaf.identity] = finding
+        elif fault.cause == "idle":
+            is_clear = fault.group.is_hidden or inventory.has_orphans
+        return Provisional(
+            finding,
+            likely=is_clear,
+            unless=lambda now: _is_disproved(leaf, raised_in, now),
+            awaits_turn=not is_clear,
         )
-        return Provisional(finding, likely=is_plain, unless=is_disproved, awaits_turn=not is_plain)
 
     def _find_standstill(self, audit: Audit, seen: Context) -> Iterable[Verdict]:
         if standstill.is_explained(seen.causes()):
             return
-        found = standstill.find(audit, seen.leaves(), seen.history)
-        if found is None:
+        stopped = standstill.find(audit, seen.leaves(), seen.history)
+        if stopped is None:
             return
-        finding = explaining.standing_still(found, self.inquiry.flags, seen)
+        finding = explaining.standing_still(stopped, self._tracker.flags, seen)
 
         def is_disproved(now: Context) -> bool:
-            has_cause = standstill.is_explained(now.causes() - {finding.cause})
-            return has_cause or standstill.is_over(found, now.leaves(), now.history)
+            if standstill.is_explained(now.causes() - {finding.cause}):
+                return True
+            return standstill.is_over(stopped, now.leaves(), now.history)
 
-        yield Provisional(finding, unless=is_disproved, awaits_turn=found.reason == "no rate")
+        yield Provisional(finding, unless=is_disproved, awaits_turn=stopped.reason == "no rate")
+
+
+def _is_disproved(suspected: LeafState, raised_in: int, seen: Context) -> bool:
+    """Whether the leaf has begun to train, has been frozen, or is explained by another finding."""
+    leaves = seen.leaves(wait=seen.ending is not None)
+    # A leaf can be looked at only while the program has it, so the end of the run may be too late.
+    # The more leaves there are, the more each look costs.
+    age = seen.history.step - raised_in
+    pause = age * max(len(leaves), _FEW_LEAVES) // (_BACK_OFF * _FEW_LEAVES)
+    seen.walk_in(seen.history.step + 1 + pause)
+
+    if suspected.identity in seen.history.explained:
+        return True
+    leaf = leaves.get(suspected.identity)
+    if leaf is None or leaf.since != suspected.since:
+        return False
+    if leaf.changed or not leaf.requires_grad:
+        return True
+    is_reached = bool(leaf.first_step or leaf.has_gradient)
+    return is_reached and not suspected.has_gradient

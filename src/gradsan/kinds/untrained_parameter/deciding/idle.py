@@ -1,7 +1,7 @@
-"""Leaves that get gradients and never change. Unless a model hides them, that may be meant."""
+"""Leaves that get gradients and never change. That may be intended, unless a model hides them."""
 
 from gradsan.kinds.common import losses
-from gradsan.kinds.untrained_parameter.deciding.census import Census, Fault, Group
+from gradsan.kinds.untrained_parameter.deciding.inventory import Fault, Group, Inventory
 from gradsan.model.graph import Graph, Node
 from gradsan.model.history import History
 
@@ -9,136 +9,155 @@ _SETTLING_STEPS = 3
 _MATRIX_PRODUCTS = frozenset({"Mm", "Addmm"})
 
 
-class Position:
-    """Where a group's leaves are used in a loss, beside the leaves that train."""
+class RoleInLoss:
+    """Where a loss uses a group's leaves, beside the leaves that train."""
 
     def __init__(self, graph: Graph, group: set[int], trained: set[int]) -> None:
-        self.graph = graph
-        self.users = sorted(
-            losses.users(graph, lambda leaf: leaf.identity in group), key=lambda node: node.sequence
-        )
-        self.layers = losses.users(graph, lambda leaf: leaf.identity in trained)
-        self.after_trained = set(graph.above(self.layers))
-        self._own = [node for node in graph.nodes if node.leaf and node.leaf.identity in group]
+        self._graph = graph
+        self._leaves = [node for node in graph.nodes if node.leaf and node.leaf.identity in group]
+        users = losses.users(graph, lambda leaf: leaf.identity in group)
+        self.users = sorted(users, key=lambda node: node.sequence)
+        self._trained_layers = losses.users(graph, lambda leaf: leaf.identity in trained)
+        self._after_trained = set(graph.above(self._trained_layers))
 
     @property
     def follows_trained(self) -> bool:
-        return not self.after_trained.isdisjoint(self.users)
+        return not self._after_trained.isdisjoint(self.users)
 
     @property
     def also_scores_a_target(self) -> bool:
-        """Whether the same ops with the same leaves are applied to a prediction and to something that is not one."""
-        after = {user.op for user in self.users if user in self.after_trained}
-        return any(user.op in after for user in self.users if user not in self.after_trained)
+        """Whether the same ops are applied to a prediction and to something that is not one."""
+        on_predictions = set()
+        on_others = set()
+        for user in self.users:
+            if user in self._after_trained:
+                on_predictions.add(user.op)
+            else:
+                on_others.add(user.op)
+        return not on_predictions.isdisjoint(on_others)
 
     @property
     def only_gives_a_target(self) -> bool:
-        """Whether its result is compared with that of trained layers, and has no term of its own."""
-        if (
-            self.follows_trained
-            or not self.layers
-            or not self.layers.isdisjoint(self.graph.above(self.users))
-        ):
+        """Whether its result is only compared with that of the trained layers."""
+        if self.follows_trained or not self._trained_layers:
             return False
-        alone = set(self.graph.above(self.users)) - self.after_trained
-        return alone.isdisjoint(losses.top(self.graph))
+        after_group = set(self._graph.above(self.users))
+        if after_group & self._trained_layers:
+            return False
+        return (after_group - self._after_trained).isdisjoint(losses.top(self._graph))
 
     @property
     def has_its_own_term(self) -> bool:
-        """Whether it meets what is trained only where the terms of the loss are added up, as a critic does."""
-        above, top = set(self.graph.above(self.users)), set(losses.top(self.graph))
-        alone = (above - self.after_trained) & top
-        return above & self.after_trained <= top and any(node.shape in ((), (1,)) for node in alone)
+        """Whether it meets what is trained only where the terms are added up, as a critic does."""
+        after_group = set(self._graph.above(self.users))
+        top = set(losses.top(self._graph))
+        if not after_group & self._after_trained <= top:
+            return False
+        return any(map(_is_scalar, (after_group - self._after_trained) & top))
 
     @property
     def only_starts_a_sum(self) -> bool:
-        """Whether it is a single number that is just added to the loss, where training it could only run away."""
-        top = set(losses.top(self.graph))
-        is_one_number = all(node.shape in ((), (1,)) for node in self._own)
-        sums = [
-            user
-            for user in self.users
-            if user in top and user.op == "Add" and user.shape in ((), (1,))
-        ]
-        return is_one_number and bool(sums) and sums == self.users
+        """Whether it is a number that is only added to the loss, like the start of a total."""
+        if not self.users or not all(map(_is_scalar, self._leaves + self.users)):
+            return False
+        top = set(losses.top(self._graph))
+        return all(user in top and user.op == "Add" for user in self.users)
 
     @property
     def is_used_as_a_weight(self) -> bool:
-        """Data is a layer's input, or has the shape of the result that it is compared with."""
-
-        def meets_a_result(user: Node) -> bool:
-            results = [node for node in self.graph.inputs_of(user) if node in self.after_trained]
+        """False for data: the input of a layer, or a target with the shape of the prediction."""
+        if not self._trained_layers.isdisjoint(self.users):
+            return False
+        for user in self.users:
+            results = [node for node in self._graph.inputs_of(user) if node in self._after_trained]
             if not results:
-                return False
-            shape = self._own[0].shape
-            return user.op in _MATRIX_PRODUCTS or shape in ((), (1,)) or results[0].shape != shape
-
-        return self.layers.isdisjoint(self.users) and any(map(meets_a_result, self.users))
-
-
-def judge(group: Group, census: Census, graph: Graph, cut_into_loss: set[int]) -> Fault | None:
-    if (
-        group.place.in_eval_mode or group.leaves[0].optimizers
-    ):  # an optimizer that never steps is for step-order
-        return None
-    descent = census.history.out_of_place_updates.get(group.leaves[0].identity)
-    if descent and not (census.trained or group.has_trained):
-        return Fault(group, "not in place", descent)
-    position = Position(graph, group.identities, census.trained)
-    if position.only_starts_a_sum:
-        return None
-    is_plain_fault = group.is_hidden or (census.has_orphans and not group.has_trained)
-    if not is_plain_fault and _may_be_meant(group, census, position, cut_into_loss):
-        return None
-    return Fault(group, "idle", position.users[0].stack if position.users else ())
-
-
-def _joined_late(group: Group, history: History) -> bool:
-    """Whether it came into the graph only after the optimizers that are at work had been built and used."""
-    first = group.leaves[0].first_step or 0
-    built = [
-        history.optimizers[number].step
-        for number in history.stepped_since(first) & history.optimizers.keys()
-    ]
-    return bool(built) and first > max(built) + _SETTLING_STEPS and not group.has_trained
-
-
-def _may_be_meant(
-    group: Group, census: Census, position: Position, cut_into_loss: set[int]
-) -> bool:
-    leaf, history = group.leaves[0], census.history
-    if history.ledger.last("inspected", group.identities):
-        return True  # the program wants the gradient itself
-    if not leaf.is_parameter:
-        return not position.is_used_as_a_weight
-    if group.modules and not census.trains_modules:
-        return True  # the network only serves to optimise its input
-    if census.doubled and not group.beside_trained:
+                continue
+            leaf = self._leaves[0]
+            if user.op in _MATRIX_PRODUCTS or _is_scalar(leaf) or results[0].shape != leaf.shape:
+                return True
         return False
-    if not group.beside_trained:
-        is_judge = position.also_scores_a_target or (
-            position.follows_trained and not cut_into_loss.isdisjoint(group.identities)
-        )
-        return group.is_copy or (bool(group.modules) and (position.only_gives_a_target or is_judge))
-    made = history.parameters.get(leaf.identity)
-    built = [
-        history.optimizers[number].parameters_made
-        for number in history.stepping
-        if number in history.optimizers
-    ]
-    if made and built and made.number >= max(built) and not made.is_copy:
-        return False  # it was added after the optimizer was built
-    if _joined_late(group, history):
-        return False  # it was unfrozen, and the optimizer was not told
-    is_declared_alone = group.depth == len(group.place.owners) - 1 and group.place.holder.parts[
-        -1
-    ].label not in (
-        "weight",
-        "bias",
-    )
-    trains_most = 2 * census.size(census.trained) > census.total
-    if position.has_its_own_term and not group.is_copy:
+
+
+def _is_scalar(node: Node) -> bool:
+    return node.shape in ((), (1,))
+
+
+def judge(
+    group: Group, inventory: Inventory, graph: Graph, detached_into_loss: set[int]
+) -> Fault | None:
+    if group.place.in_eval_mode:
+        return None
+    if group.leaves[0].optimizers:  # an optimizer that never steps is reported by step-order
+        return None
+    update = inventory.history.out_of_place_updates.get(group.leaves[0].identity)
+    if update and not inventory.trained and not group.has_trained:
+        return Fault(group, "not in place", update)
+    role = RoleInLoss(graph, group.identities, inventory.trained)
+    if role.only_starts_a_sum:
+        return None
+    fault = Fault(group, "idle", role.users[0].stack if role.users else ())
+    if group.is_hidden or (inventory.has_orphans and not group.has_trained):
+        return fault
+    if _may_be_intended(group, inventory, role, detached_into_loss):
+        return None
+    return fault
+
+
+def _may_be_intended(
+    group: Group, inventory: Inventory, role: RoleInLoss, detached_into_loss: set[int]
+) -> bool:
+    if inventory.history.ledger.last("inspected", group.identities):
+        return True  # the program wants the gradient itself
+    if not group.leaves[0].is_parameter:
+        return not role.is_used_as_a_weight
+    if group.modules and not inventory.trains_modules:
+        return True  # the network only serves to optimise its input
+    if group.beside_trained:
+        return _may_be_a_fixed_layer(group, inventory, role)
+    if inventory.duplicate_optimizers:
+        return False
+    return _may_be_a_fixed_network(group, role, detached_into_loss)
+
+
+def _may_be_a_fixed_network(group: Group, role: RoleInLoss, detached_into_loss: set[int]) -> bool:
+    """For a model in which nothing trains: it may be a teacher, or part of the loss."""
+    if group.is_copy:
+        return True
+    if not group.modules:
+        return False
+    if role.only_gives_a_target or role.also_scores_a_target:
+        return True
+    return role.follows_trained and not detached_into_loss.isdisjoint(group.identities)
+
+
+def _may_be_a_fixed_layer(group: Group, inventory: Inventory, role: RoleInLoss) -> bool:
+    """For a part of a model whose other parts train: it may be a backbone."""
+    if _was_added_after_optimizers(group, inventory.history):
+        return False
+    if _was_unfrozen_late(group, inventory.history):
+        return False
+    if role.has_its_own_term and not group.is_copy:
         return False  # that term trains nothing
-    return position.only_gives_a_target or not (
-        trains_most and (position.follows_trained or is_declared_alone)
-    )
+    if role.only_gives_a_target:
+        return True
+    if 2 * inventory.trained_size <= inventory.total_size:
+        return True
+    return not role.follows_trained and not group.is_declared_by_user
+
+
+def _was_added_after_optimizers(group: Group, history: History) -> bool:
+    made = history.parameters.get(group.leaves[0].identity)
+    stepping = history.stepping & history.optimizers.keys()
+    if made is None or made.is_copy or not stepping:
+        return False
+    return all(made.number >= history.optimizers[number].parameters_made for number in stepping)
+
+
+def _was_unfrozen_late(group: Group, history: History) -> bool:
+    """Whether it came into the graph well after the optimizers that are at work had been built."""
+    first_step = group.leaves[0].first_step or 0
+    stepping = history.stepped_since(first_step) & history.optimizers.keys()
+    if group.has_trained or not stepping:
+        return False
+    last_built = max(history.optimizers[number].step for number in stepping)
+    return first_step > last_built + _SETTLING_STEPS
