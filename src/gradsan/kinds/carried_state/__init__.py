@@ -18,10 +18,10 @@ The fix keeps the values and drops the history, so gradients stop at the start o
         state = cell(x, state.detach())
         state.sum().backward()
 
-If the steps have nothing to do with each other, start each from a fresh value instead. If the
-value is a sum of losses, or a list that the loss is built from, empty it after each step. Detaching it
-would stop the training.
-retain_graph=True makes each step walk all earlier ones, through weights that have since changed.
+If the steps have nothing to do with each other, start each from a fresh value instead. If the value
+is a sum of losses, or a list that the loss is built from, empty it after each step. Detaching it
+would stop the training. retain_graph=True makes each step walk all earlier ones, through weights
+that have since changed.
 
 Not reported, because one backward() uses the whole history:
 

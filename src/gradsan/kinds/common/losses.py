@@ -29,6 +29,15 @@ def top(graph: Graph) -> list[Node]:
     return graph.below(graph.root_nodes, is_linear)
 
 
+def is_scalar(node: Node) -> bool:
+    return node.shape in ((), (1,))
+
+
+def is_trained(leaf: Leaf) -> bool:
+    """Whether an optimizer holds the leaf, or something has changed it."""
+    return bool(leaf.optimizers) or leaf.moved
+
+
 def is_weight(leaf: Leaf) -> bool:
     return leaf.is_parameter or bool(leaf.optimizers)
 

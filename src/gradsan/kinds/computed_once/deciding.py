@@ -20,54 +20,57 @@ class Role(Enum):
 def role(reuse: Reuse) -> Role:
     if not trained_sources(reuse) or reuse.is_left_over:
         return Role.CONSTANT
-    if not trained_only_through_it(reuse) and (_is_a_target(reuse) or _is_a_factor(reuse)):
+    if trained_only_through_it(reuse):
+        return Role.TRAINED
+    if _is_a_target(reuse) or _is_a_factor(reuse):
         return Role.LIKELY_CONSTANT
     return Role.TRAINED
 
 
 def _is_a_target(reuse: Reuse) -> bool:
-    """Whether it is compared with a fresh result of the same weights, as a snapshot is."""
-    graph, frontier = reuse.scene.graph, set(reuse.frontier)
-    sources = {leaf.identity for leaf in reuse.sources}
-    for user in graph.above(
+    """Whether the value is compared with a fresh result of the same weights, as a snapshot is."""
+    graph = reuse.scene.graph
+    frontier = set(reuse.frontier)
+    derived = graph.above(
         reuse.frontier, lambda node: node in frontier or len(graph.inputs_of(node)) == 1
-    ):
-        if user.op in _COMPARISONS and user not in frontier:
-            fresh = graph.leaves([user], lambda node: node not in frontier)
-            if sources & {leaf.identity for leaf in fresh}:
-                return True
+    )
+    for node in derived:
+        if node.op not in _COMPARISONS or node in frontier:
+            continue
+        if any(leaf.identity in reuse.source_ids for leaf in reuse.leaves_beside([node])):
+            return True
     return False
 
 
 def _is_a_factor(reuse: Reuse) -> bool:
-    """Whether it only weighs what other weights give, as an advantage weighs a policy's probabilities."""
-    graph, frontier = reuse.scene.graph, set(reuse.frontier)
-    sources = {leaf.identity for leaf in reuse.sources}
-    users = [user for node in frontier for user in graph.consumers_of(node) if user not in frontier]
-    others = {leaf.identity for leaf in graph.leaves(users, lambda node: node not in frontier)}
-    is_an_input = not losses.users(graph, losses.is_weight).isdisjoint(graph.above(users))
-    return (
-        all(user.op == "Mul" for user in users)
-        and bool(others)
-        and not others & sources
-        and not is_an_input
-    )
+    """Whether the value only scales what other weights give, as an advantage does in a policy."""
+    graph = reuse.scene.graph
+    frontier = set(reuse.frontier)
+    users = []
+    for node in frontier:
+        users += [user for user in graph.consumers_of(node) if user not in frontier]
+    if any(user.op != "Mul" for user in users):
+        return False
+    scaled = {leaf.identity for leaf in reuse.leaves_beside(users)}
+    if not scaled or scaled & reuse.source_ids:
+        return False
+    layers = losses.users(graph, losses.is_weight)
+    return layers.isdisjoint(graph.above(users))
 
 
 def trained_sources(reuse: Reuse) -> set[int]:
-    if not any(leaf.optimizers or leaf.moved for leaf in reuse.sources + reuse.other_leaves):
-        return {
-            leaf.identity for leaf in reuse.sources
-        }  # nothing has been updated yet, so nothing rules one out
-    if (
-        reuse.updated and reuse.earlier.stack == reuse.scene.call.stack
-    ):  # a whole step has shown who takes part
-        by_hand = {leaf.identity for leaf in reuse.sources if leaf.moved and not leaf.optimizers}
-        return by_hand | {
-            leaf.identity for leaf in reuse.sources if leaf.optimizers & reuse.stepped
-        }
-    return {leaf.identity for leaf in reuse.sources if leaf.optimizers or leaf.moved}
+    if not any(map(losses.is_trained, reuse.sources + reuse.other_leaves)):
+        return reuse.source_ids  # nothing has been updated yet, so none can be ruled out
+    # Once a whole step has gone by, an optimizer counts only if it took part in that.
+    whole_step_seen = reuse.updated and reuse.earlier.stack == reuse.scene.call.stack
+    trained = set()
+    for leaf in reuse.sources:
+        if whole_step_seen and leaf.optimizers and leaf.optimizers.isdisjoint(reuse.stepped):
+            continue
+        if losses.is_trained(leaf):
+            trained.add(leaf.identity)
+    return trained
 
 
 def trained_only_through_it(reuse: Reuse) -> set[int]:
-    return trained_sources(reuse) - {leaf.identity for leaf in reuse.other_leaves}
+    return trained_sources(reuse) - reuse.other_ids

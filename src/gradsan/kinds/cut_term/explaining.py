@@ -14,36 +14,35 @@ from gradsan.source.excerpts import event
 
 def picture(term: Term, seen: Context) -> Picture:
     scene = seen.scene(named=False)
-    return gaps.at_cut(
-        scene, term.cut, cuts.spelled(term.cut), "sends nothing back past the cut", fails=False
-    )
+    outcome = "sends nothing back past the cut"
+    return gaps.at_cut(scene, term.cut, cuts.spelled(term.cut), outcome, fails=False)
 
 
 def finding(term: Term, lost: frozenset[int], picture: Picture, seen: Context) -> Finding:
-    cut, call = term.cut, term.call
+    cut = term.cut
     names = cuts.names(cut) or naming.assigned_names(term.added or (), loosely=True)
-    relation, part = ("in", "this loss") if term.added is None else ("added to", "this term")
-    message = (
-        f"{quoted(names, 'a term')} is {relation} the loss and trains nothing: {cuts.sentence(cut)}"
-    )
     if cut.reason == "gather":
+        problem = f"{quoted(names, 'a tensor')} goes into the loss without its graph"
         part = "this side of the loss"
-        message = f"{quoted(names, 'a tensor')} goes into the loss without its graph: {cuts.sentence(cut)}"
-    result = Finding(
-        "cut-term", message, names=names, origin=innermost(cut.stack), trigger=innermost(call.stack)
-    )
+    elif term.added is None:
+        problem = f"{quoted(names, 'a term')} is in the loss and trains nothing"
+        part = "this loss"
+    else:
+        problem = f"{quoted(names, 'a term')} is added to the loss and trains nothing"
+        part = "this term"
+    result = Finding("cut-term", f"{problem}: {cuts.sentence(cut)}", names=names, picture=picture)
+    result.origin = innermost(cut.stack)
+    result.trigger = innermost(term.call.stack)
     result.evidence = "observed" if term.is_observed else "inferred"
-    result.picture = picture
     result.events = cuts.events(cut)
     if term.added and str(term.added[0]) != str(result.origin):
-        result.events.append(event("added", term.added[0], call.step))
-    result.events.append(event("ignored", result.trigger, call.step))
-    layers = parameters.layer_names(lost, seen.places(set(lost)))
-    result.why = f"It counts in the printed loss, but {part} sends no gradient to {parameters.phrase(layers, lost)}."
+        result.events.append(event("added", term.added[0], term.call.step))
+    result.events.append(event("ignored", result.trigger, term.call.step))
+    layers = parameters.phrase(parameters.layer_names(lost, seen.places(set(lost))), lost)
+    result.why = f"It counts in the printed loss, but {part} sends no gradient to {layers}."
     effect = "It then trains those weights, so results will change."
-    result.fixes = [
-        Fix("reconnect", cuts.remedy(cut), effect, cuts.reconnections(cut), changes="gradients")
-    ]
+    patches = cuts.reconnections(cut)
+    result.fixes = [Fix("reconnect", cuts.remedy(cut), effect, patches, changes="gradients")]
     result.avoid = (
         "requires_grad=True on the cut value: that makes a new leaf, and gradient stops there."
     )

@@ -7,7 +7,7 @@ from gradsan.model.graph import Graph, Node
 
 
 def operands(graph: Graph, call: Call) -> Iterator[tuple[Cut, Node]]:
-    """Each such cut, with the node that took its result."""
+    """The gathers that are a whole side of the loss, each with the node that it feeds."""
     gathers = {cut for cut in call.cuts if cut.reason == "gather"}
     takers = [node for node in graph.nodes if not gathers.isdisjoint(node.cuts)]
     for cut in gathers:
@@ -17,15 +17,17 @@ def operands(graph: Graph, call: Call) -> Iterator[tuple[Cut, Node]]:
 
 
 def _has_live_side(graph: Graph, local: list[Node], takers: list[Node]) -> bool:
-    """Whether this rank's own part is also compared with something. Gathered negatives beside it are often meant.
+    """Whether this rank's own part, with its graph, is also compared with something.
 
-    A penalty on the part alone does not count: it meets other values only once it is a single number.
+    Gathered negatives beside it are often intended. A penalty on the part alone does not count: it
+    meets other values only once it is a single number.
     """
     derived = set(graph.above(local, lambda node: node.shape != ()))
-    for node in derived:
-        meets_another = node not in local and not derived.issuperset(graph.inputs_of(node))
-        if node in takers or (
-            meets_another and any(one.shape != () for one in graph.inputs_of(node))
-        ):
+    if not derived.isdisjoint(takers):
+        return True
+    for node in derived.difference(local):
+        inputs = graph.inputs_of(node)
+        meets_another_value = not derived.issuperset(inputs)
+        if meets_another_value and any(operand.shape != () for operand in inputs):
             return True
     return False

@@ -1,4 +1,4 @@
-"""What overwrote a saved tensor, and whether the fault is the write or a graph that was kept too long."""
+"""What overwrote a saved tensor, and whether the fault is the write or a graph kept too long."""
 
 from dataclasses import dataclass
 
@@ -7,114 +7,126 @@ from gradsan.model.events import Call, Update, Write
 from gradsan.model.failures import Overwrite
 from gradsan.model.graph import VIEW_OPS, Node, Save
 from gradsan.model.scene import Scene
-from gradsan.model.site import Site
+from gradsan.model.site import Site, innermost
 
 
 @dataclass
-class Spoiled:
+class ModifiedSave:
+    """A tensor that a node saved for backward, and that has been written to since."""
+
     scene: Scene
     failure: Overwrite
     saver: Node
     save: Save
 
 
-def writers(found: Spoiled) -> tuple[Update | None, Write | None]:
-    """The optimizer step that changed the tensor, unless another write came first; and the first traced write."""
-    update, traced = _update(found), _traced_write(found)
+@dataclass
+class Writer:
+    site: Site | None
+    is_observed: bool
+    """False if the site is a guess from the graph."""
+    update: Update | None
+    """Set if the write was an optimizer's step."""
+    grad_mode: bool
+
+
+def writer(modified: ModifiedSave) -> Writer:
+    """The first write to the tensor after it was saved."""
+    update = _first_update(modified)
+    traced = _first_traced_write(modified)
     if update and traced and traced.sequence < update.sequence:
-        return None, traced
-    return update, traced
+        update = None
+    if update:
+        site = update.site
+    elif traced:
+        site = innermost(traced.stack)
+    else:
+        site = innermost(modified.failure.recorded_write)
+    grad_mode = traced is None or traced.grad_mode
+    return Writer(site or _likely_write(modified), site is not None, update, grad_mode)
 
 
-def is_early_update(found: Spoiled) -> bool:
-    """Whether a weight was changed too soon. A layer that rewrites its own weight needs a copy instead."""
-    return found.save.is_parameter and not found.failure.module_note
-
-
-def retained_graph(found: Spoiled) -> Reuse | None:
-    """Set if the real fault is that retain_graph=True lets an old graph run again."""
-    earlier = _retaining_call(found)
-    if earlier and (found.save.is_parameter or earlier.step != found.scene.call.step):
-        return Reuse(found.scene, earlier, [found.saver])
+def _first_update(modified: ModifiedSave) -> Update | None:
+    for update in modified.scene.history.updates:
+        holds_tensor = update.optimizer in modified.failure.optimizers
+        if holds_tensor and update.sequence > modified.saver.sequence:
+            return update
     return None
 
 
-def _update(found: Spoiled) -> Update | None:
-    own = (
-        update
-        for update in found.scene.history.updates
-        if update.optimizer in found.failure.optimizers
-    )
-    return next((update for update in own if update.sequence > found.saver.sequence), None)
+def _first_traced_write(modified: ModifiedSave) -> Write | None:
+    saver = modified.saver
+    for write in modified.scene.history.traced(Write):
+        if write.storage != modified.save.storage or write.sequence <= saver.sequence:
+            continue
+        if write.through_data:  # PyTorch does not notice such a write, so it is not the cause
+            continue
+        # An in-place op that saves its result, such as relu_(), does so after its own write.
+        is_right_after = write.stack == saver.stack and write.sequence <= saver.sequence + 1
+        if is_right_after and write.grad_mode:
+            continue
+        return write
+    return None
 
 
-def maker(found: Spoiled) -> list[Node]:
-    """The nodes whose output the saved tensor may be, with what that is a view of."""
-    graph, saver = found.scene.graph, found.saver
-    if found.save.name.startswith("result"):
-        return graph.below([saver], lambda node: node.op in VIEW_OPS)
-    alike = [
-        node
-        for node in graph.inputs_of(saver)
-        if node.shape == found.save.shape and found.save.requires_grad
-    ]
-    return graph.below(alike, lambda node: node.op in VIEW_OPS)
+def _likely_write(modified: ModifiedSave) -> Site | None:
+    """A write gives the tensor a new node, so the last user of the old one may be the writer."""
+    sources = makers(modified)
+    users = modified.scene.graph.above(sources, lambda node: _is_view(node) or node in sources)
+    later = [node for node in users if node.sequence > modified.saver.sequence and not node.leaf]
+    later.sort(key=lambda node: node.sequence)
+    for node in later:
+        if node.op == "CopySlices":
+            return node.site
+        if node.op == "Embedding" and modified.failure.module_note:
+            return node.site
+    if later and not modified.save.is_parameter:
+        return later[-1].site
+    return None
 
 
-def _traced_write(found: Spoiled) -> Write | None:
-    """PyTorch does not notice writes through .data, so none of those is the cause."""
-    writes = [
-        write for write in found.scene.history.traced(Write) if write.storage == found.save.storage
-    ]
-    later = [write for write in writes if write.sequence > found.saver.sequence]
-    # An op that writes in place and saves its result has not spoiled that itself.
-    later = [
-        w
-        for w in later
-        if w.stack != found.saver.stack or w.sequence > found.saver.sequence + 1 or not w.grad_mode
-    ]
-    return next((write for write in later if not write.through_data), None)
+def makers(modified: ModifiedSave) -> list[Node]:
+    """The nodes whose output the saved tensor may be, and those that it is a view of."""
+    graph = modified.scene.graph
+    save = modified.save
+    if save.name.startswith("result"):
+        return graph.below([modified.saver], _is_view)
+    if not save.requires_grad:
+        return []
+    operands = [node for node in graph.inputs_of(modified.saver) if node.shape == save.shape]
+    return graph.below(operands, _is_view)
 
 
-def likely_write(found: Spoiled) -> Site | None:
-    """A write hands the tensor a new node, so the last user of the old one may be the writer."""
-    graph, saver, makers = found.scene.graph, found.saver, maker(found)
-    views = graph.above(makers, lambda node: node.op in VIEW_OPS or node in makers)
-    later = sorted(
-        (n for n in views if n.sequence > saver.sequence and not n.leaf),
-        key=lambda node: node.sequence,
-    )
-    writers = [
-        n
-        for n in later
-        if n.op == "CopySlices" or (found.failure.module_note and n.op == "Embedding")
-    ]
-    return (
-        writers[0].site
-        if writers
-        else later[-1].site
-        if later and not found.save.is_parameter
-        else None
-    )
+def _is_view(node: Node) -> bool:
+    return node.op in VIEW_OPS
 
 
-def _retaining_call(found: Spoiled) -> Call | None:
-    saver, scene = found.saver, found.scene
+def is_early_update(modified: ModifiedSave) -> bool:
+    """Whether a weight was changed too soon, other than by a layer that rewrites its own weight."""
+    return modified.save.is_parameter and not modified.failure.module_note
+
+
+def retained_graph(modified: ModifiedSave) -> Reuse | None:
+    """Set if the real fault is that retain_graph=True lets an old graph run again."""
+    earlier = _retaining_call(modified.saver, modified.scene)
+    if earlier is None:
+        return None
+    if modified.save.is_parameter or earlier.step != modified.scene.call.step:
+        return Reuse(modified.scene, earlier, [modified.saver])
+    return None
+
+
+def _retaining_call(saver: Node, scene: Scene) -> Call | None:
+    """The earlier call that ran the node with retain_graph=True, or may have if it is unwalked."""
     if saver.ran_in is not None:
-        return saver.ran_in if saver.ran_in.retains and not saver.ran_in.creates else None
-    unwalked = (
-        call for call in scene.history.calls if call.leaves is None and call is not scene.call
-    )
-    able = (
-        call
-        for call in unwalked
-        if call.retains and not call.creates and call.step < scene.call.step
-    )
-    return next(
-        (
-            call
-            for call in able
-            if call.index >= saver.born >= 0 and call.top_sequence >= saver.sequence
-        ),
-        None,
-    )
+        return saver.ran_in if _only_retains(saver.ran_in) else None
+    for call in scene.history.calls:
+        if call.was_walked or call.step >= scene.call.step or not _only_retains(call):
+            continue
+        if 0 <= saver.born <= call.index and saver.sequence <= call.top_sequence:
+            return call
+    return None
+
+
+def _only_retains(call: Call) -> bool:
+    return call.retains and not call.creates

@@ -13,33 +13,38 @@ from gradsan.source.excerpts import event
 
 
 def finding(write: UnseenWrite) -> Finding:
-    origin, trigger = innermost(write.written), innermost(write.call.stack)
+    origin = innermost(write.written)
+    trigger = innermost(write.call.stack)
+    summary = "Make a new tensor in place of the write, or write only after backward()."
+    effect = "The gradient is then that of the loss."
+    fix = Fix("out-of-place", summary, effect, changes="gradients")
+    names = []
     node = files.node_at(origin)
-    data = node if isinstance(node, ast.Attribute) and node.attr == "data" else None
-    names = [syntax.text(data.value)] if data else []
-    way = "NumPy" if write.way == "numpy" else ".data"
-    message = f"{quoted(names, 'a tensor')} is changed through {way} after {write.op} has saved it"
-    result = Finding("modified-in-place", message, names=names, origin=origin, trigger=trigger)
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        names.append(syntax.text(node.value))
+        if write.way == "data=" and not write.is_parameter:
+            fix.patches = intents.patches([_rebind(node)])
+
+    route = "NumPy" if write.way == "numpy" else ".data"
+    tensor = quoted(names, "a tensor")
+    message = f"{tensor} is changed through {route} after {write.op} has saved it"
+    result = Finding("modified-in-place", message, "warning", names, origin, trigger, [fix])
     result.events = [
         event("saved", innermost(write.saved), point=True),
         event("changed", origin, point=True),
         event("read", trigger, write.call.step),
     ]
-    result.why = f"PyTorch does not notice a write through {way}, so backward() silently uses the new values."
-    summary = "Make a new tensor in place of the write, or write only after backward()."
-    patches = (
-        intents.patches([_rebind(data)]) if write.way == "data=" and not write.is_parameter else []
+    result.why = (
+        f"PyTorch does not notice a write through {route}, so backward() silently uses the new"
+        " values."
     )
-    effect = "The gradient is then that of the loss."
-    result.fixes = [Fix("out-of-place", summary, effect, patches, changes="gradients")]
     return result
 
 
-def _rebind(data: ast.Attribute | None) -> Intent | None:
+def _rebind(data: ast.Attribute) -> Intent | None:
     """`self.u.data = new` becomes `self.u = new.detach()`."""
-    statement = data and syntax.statement(data)
-    if not (data and isinstance(statement, ast.Assign) and isinstance(data.value, ast.Attribute)):
+    statement = syntax.statement(data)
+    if not isinstance(statement, ast.Assign) or not isinstance(data.value, ast.Attribute):
         return None
-    return intents.replace(
-        statement, f"{intents.quote(data.value)} = {intents.quote(statement.value)}.detach()"
-    )
+    target = intents.quote(data.value)
+    return intents.replace(statement, f"{target} = {intents.quote(statement.value)}.detach()")

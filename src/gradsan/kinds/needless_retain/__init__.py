@@ -1,7 +1,8 @@
 """needless-retain: no graph that is retained at this line is used again.
 
 retain_graph=True keeps every saved tensor for as long as a variable holds the loss. In a loop, the
-loss still exists during the next forward pass, so the saved tensors of two steps are in memory at once.
+loss still exists during the next forward pass, so the saved tensors of two steps are in memory at
+once.
 
 The mistake:
 
@@ -49,12 +50,13 @@ class NeedlessRetain(Detector):
     least_steps = deciding.ENOUGH_CALLS
 
     def __init__(self) -> None:
-        self.lines = deciding.RetainingLines()
+        self._lines = deciding.RetainingLines()
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        if line := self.lines.needless(call, seen):
+        line = self._lines.needless(call, seen)
+        if line:
             yield Provisional(explaining.finding(call, seen), unless=lambda _: line.is_needed)
 
     def on_error(self, failure: Failure, seen: Context) -> Iterable[Verdict]:
-        self.lines.excuse_all()
+        self._lines.excuse_all()
         return ()

@@ -25,8 +25,9 @@ class RetainingLines:
     def needless(self, call: Call, seen: Context) -> Line | None:
         """The call's line, the first time that it is seen to have retained in vain."""
         self._note_reuse(call)
-        # A call inside a backward pass bears the stack of the call around it, which may retain nothing.
-        if not call.retains or call.creates or call.nested or not call.stack:
+        if not call.retains or call.creates or not call.stack:
+            return None
+        if call.nested:  # it bears the stack of the call around it, which may retain nothing
             return None
         self._last = call
         site = call.stack[0]
@@ -53,10 +54,8 @@ class RetainingLines:
     def _note_reuse(self, call: Call) -> None:
         reused = set(call.reruns)
         last = self._last
-        if (
-            last and call.thread == last.thread and call.top_sequence <= last.top_sequence
-        ):  # no new forward pass
-            reused.add(last.stack)
+        if last and call.thread == last.thread and call.top_sequence <= last.top_sequence:
+            reused.add(last.stack)  # there has been no new forward pass
         for stack in reused:
             if stack and stack[0] in self._lines:
                 self._lines[stack[0]].is_needed = True

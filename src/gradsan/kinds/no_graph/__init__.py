@@ -43,11 +43,13 @@ else:
 
 
 class NoGraph(Detector):
-    kind, needs = "no-graph", (Detached, UnusedInput, Cut)
+    kind = "no-graph"
+    needs = (Detached, UnusedInput, Cut)
 
     def on_error(self, failure: Detached | UnusedInput, seen: Context) -> Iterable[Verdict]:
         scene = seen.scene(named=False)
         if isinstance(failure, UnusedInput):
             return [explaining.unused_input(scene, failure)]
         trainable = {key for key, leaf in seen.leaves().items() if leaf.requires_grad}
-        return [explaining.without_graph(scene, failure, deciding.cause(scene, failure, trainable))]
+        cause = deciding.cause(scene, failure, trainable)
+        return [explaining.without_graph(scene, failure, cause)]

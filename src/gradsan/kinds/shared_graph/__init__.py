@@ -20,8 +20,8 @@ Other cases need another fix:
 - If one loss should not train the shared part, detach it for that loss. A GAN's discriminator loss
   must not train the generator, for example.
 - If two optimizers both hold the shared part, compute it again after the first one's step.
-- If you need the gradients one at a time, pass retain_graph=True to the first call. To keep only the
-  shared part in memory, use gradsan.backward(loss, keep=[features]) instead.
+- If you need the gradients one at a time, pass retain_graph=True to the first call. To keep only
+  the shared part in memory, use gradsan.backward(loss, keep=[features]) instead.
 - If the first call is grad() and its result is part of the loss, pass create_graph=True to it.
 - If you use checkpoint(..., use_reentrant=True), which calls backward() itself, pass False instead.
 
@@ -58,15 +58,15 @@ class SharedGraph(SecondBackward):
     needs = (FreedGraph, Cut, ZeroGrad)
 
     def __init__(self) -> None:
-        self.saved: dict[int, deciding.Saved] = {}
-        """By call, for those of the first step. Once a call has run, the sizes of what it freed are gone."""
+        self._saved: dict[int, deciding.Saved] = {}
+        """What each call of the first step was about to free. Afterwards the sizes are gone."""
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
         if call.step > 1:
-            self.saved.clear()
-        elif call.was_walked and not call.retains and len(self.saved) < _MOST_CALLS:
-            self.saved[call.index] = deciding.saved_by(seen.scene(named=False).graph)
+            self._saved.clear()
+        elif call.was_walked and not call.retains and len(self._saved) < _MOST_CALLS:
+            self._saved[call.index] = deciding.saved_by(seen.scene(named=False).graph)
         return ()
 
     def finding(self, reuse: "NamedReuse") -> Finding:
-        return explaining.finding(reuse, self.saved.get(reuse.earlier.index, {}))
+        return explaining.finding(reuse, self._saved.get(reuse.earlier.index, {}))

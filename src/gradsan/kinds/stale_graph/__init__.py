@@ -1,8 +1,9 @@
 """stale-graph: a value is used again after what it comes from has changed.
 
-You computed a value from the weights once, before the loop. The weights then change, but the value does
-not. PyTorch raises no error if retain_graph=True keeps the value's graph, or if its ops save no tensors.
-The same happens if `with torch.autocast(...)` is around the whole loop. Put it around the forward pass only.
+You computed a value from the weights once, before the loop. The weights then change, but the value
+does not. PyTorch raises no error if retain_graph=True keeps the value's graph, or if its ops save
+no tensors. The same happens if `with torch.autocast(...)` is around the whole loop. Put it around
+the forward pass only.
 
 The mistake:
 
@@ -50,13 +51,16 @@ else:
 
 
 class StaleGraph(Detector):
-    kind, least_steps = "stale-graph", 3
+    kind = "stale-graph"
+    least_steps = 3
 
     def __init__(self) -> None:
-        self.values = StaleValues()
+        self._values = StaleValues()
 
     def on_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        for cause, reuse in self.values.used_by(call, seen):
+        for cause, reuse in self._values.used_by(call, seen):
             finding = explaining.finding(cause, reuse)
-            # A carried value may turn out to be a leak, which says more.
-            yield Provisional(finding) if cause is Cause.CARRIED else finding
+            if cause is Cause.CARRIED:  # it may turn out to be a graph-leak, which says more
+                yield Provisional(finding)
+            else:
+                yield finding

@@ -1,8 +1,10 @@
 """The words and edits for a value that is used after its weights have changed."""
 
-from gradsan.fix.edits import calls, contexts, intents
+from gradsan.fix.edits import contexts, intents
+from gradsan.fix.edits.intents import Edits
 from gradsan.kinds.carried_state import explaining as carried_state
 from gradsan.kinds.common.reuse.deciding import Reuse
+from gradsan.kinds.common.reuse.edits import drop_retain
 from gradsan.kinds.common.reuse.explaining import NamedReuse
 from gradsan.kinds.computed_once import explaining as computed_once
 from gradsan.kinds.stale_graph.deciding import Cause
@@ -11,39 +13,44 @@ from gradsan.model.finding import Finding, Fix
 from gradsan.model.words import quoted
 
 
-def finding(cause: Cause, found: Reuse) -> Finding:
-    reuse = NamedReuse(found)
+def finding(cause: Cause, observed: Reuse) -> Finding:
+    reuse = NamedReuse(observed)
     carried = cause is Cause.CARRIED
-    values, names = reuse.values(carried=carried), reuse.aliases(carried=carried)
+    values = reuse.values(carried=carried)
+    names = reuse.aliases(carried=carried)
     message = (
         f"{quoted(names)} is used again after the weights that it was computed from have changed"
     )
-    result = reuse.finding(
-        "stale-graph", message, values, names, "retained" if reuse.earlier.retains else "ran"
-    )
+    verb = "retained" if reuse.earlier.retains else "ran"
+    result = reuse.finding("stale-graph", message, values, names, verb)
     result.severity = "warning"
+    if cause is Cause.AUTOCAST_CACHE:
+        _reword_for_autocast(result, reuse.scene.call)
+        return result
     result.why = (
         "Nothing computes it again, so its value and its gradient are those of the old weights."
     )
-    dropped = calls.drop_retain(calls.call_at(reuse.earlier.stack))
-    rule = carried_state.fixes if carried else computed_once.recomputing
-    result.fixes = rule(reuse, values, [dropped] if dropped else None)
-    if dropped:
+
+    def fixes(also: Edits) -> list[Fix]:
+        if carried:
+            return carried_state.fixes(reuse, values, also)
+        return [computed_once.recomputing(reuse, values, also)]
+
+    without_retain = drop_retain(reuse.earlier)
+    result.fixes = fixes(without_retain)
+    if without_retain:
         result.fixes[0].summary += " Then remove retain_graph=True."
-        result.fixes[0].patches += rule(reuse, values)[0].patches  # another value may still need it
-    return _as_autocast_cache(result, reuse.scene.call) if cause is Cause.AUTOCAST_CACHE else result
+        result.fixes[0].patches += fixes([])[0].patches  # another value may still need the flag
+    return result
 
 
-def _as_autocast_cache(result: Finding, call: Call) -> Finding:
-    result.names, result.message = (
-        [],
-        "autocast goes on using its copies of the weights after those have changed",
-    )
+def _reword_for_autocast(result: Finding, call: Call) -> None:
+    result.names = []
+    result.message = "autocast goes on using its copies of the weights after those have changed"
     result.why = (
         "autocast casts each weight once and keeps the copy until its outermost block ends."
     )
     summary = "Enter autocast inside the loop, around the forward pass only."
-    patches = intents.patches(contexts.enter_in_each_step(call.stack, "autocast"))
     effect = "Each step then computes with the current weights."
+    patches = intents.patches(contexts.enter_in_each_step(call.stack, "autocast"))
     result.fixes = [Fix("recompute", summary, effect, patches, changes="later-steps")]
-    return result

@@ -127,11 +127,25 @@ class Reuse:
         return {leaf.identity for leaf in self.sources}
 
     @cached_property
+    def source_optimizers(self) -> set[int]:
+        optimizers: set[int] = set()
+        for leaf in self.sources:
+            optimizers |= leaf.optimizers
+        return optimizers
+
+    @cached_property
     def other_leaves(self) -> list[Leaf]:
         """The leaves that the loss reaches without the reused value."""
-        graph = self.scene.graph
+        return self.leaves_beside(self.scene.graph.root_nodes)
+
+    @cached_property
+    def other_ids(self) -> set[int]:
+        return {leaf.identity for leaf in self.other_leaves}
+
+    def leaves_beside(self, nodes: list[Node]) -> list[Leaf]:
+        """The leaves that these nodes reach without the reused value."""
         frontier = set(self.frontier)
-        return graph.leaves(graph.root_nodes, lambda node: node not in frontier)
+        return self.scene.graph.leaves(nodes, lambda node: node not in frontier)
 
     @cached_property
     def updated(self) -> bool:

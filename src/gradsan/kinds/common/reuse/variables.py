@@ -10,6 +10,7 @@ from gradsan.kinds.common.reuse.deciding import MOST_VALUES, Crossing, Reuse
 from gradsan.model.graph import Node
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
+from gradsan.model.words import quoted
 from gradsan.source import naming, syntax
 
 _MOST_NAMES = 5
@@ -129,6 +130,10 @@ class VariableRanking:
         read = naming.read_at(readers - {node.stack[:1]})
         for candidate in candidates:
             candidate.value.unread_while_fresh = candidate.value.identifier not in read
+
+
+def quoted_name(values: list[Value], otherwise: str) -> str:
+    return quoted([value.name for value in values], otherwise)
 
 
 def _items_per_collection(nodes: list[Node]) -> Counter[str]:

@@ -159,12 +159,12 @@ def _is_one_step(reuse: Reuse) -> bool:
     """
     if not reuse.scene.call.accumulates or _only_selects_outputs(reuse):
         return True
-    if not any(leaf.optimizers for leaf in reuse.sources):
+    if not reuse.source_optimizers:
         return False
     if reuse.source_ids & reuse.cleared or any(map(reuse.was_written, reuse.sources)):
         return False  # an optimizer such as L-BFGS takes several steps of its own inside one step()
     # Gradient accumulation looks the same, but each of its rounds uses the weights afresh.
-    if reuse.source_ids.isdisjoint(leaf.identity for leaf in reuse.other_leaves):
+    if reuse.source_ids.isdisjoint(reuse.other_ids):
         return True
     return _is_made_after_clearing(reuse)
 
@@ -201,12 +201,9 @@ def _is_handed_to_a_helper(reuse: Reuse) -> bool:
 
 def trains_peers(reuse: Reuse) -> bool:
     """Whether the loop goes over networks that all feed the shared value, and steps one a round."""
-    owners: set[int] = set()
-    for leaf in reuse.sources:
-        owners |= leaf.optimizers
-    if not reuse.stepped or not reuse.stepped < owners:
+    if not reuse.stepped or not reuse.stepped < reuse.source_optimizers:
         return False
-    waiting = owners - reuse.stepped
+    waiting = reuse.source_optimizers - reuse.stepped
     # Peers are built by the same line, or run by the same line.
     return not _lines_of(reuse.stepped, reuse).isdisjoint(_lines_of(waiting, reuse))
 

@@ -2,7 +2,7 @@
 
 from gradsan.kinds.common import losses
 from gradsan.kinds.untrained_parameter.deciding.inventory import Fault, Group, Inventory
-from gradsan.model.graph import Graph, Node
+from gradsan.model.graph import Graph
 from gradsan.model.history import History
 
 _SETTLING_STEPS = 3
@@ -53,12 +53,12 @@ class RoleInLoss:
         top = set(losses.top(self._graph))
         if not after_group & self._after_trained <= top:
             return False
-        return any(map(_is_scalar, (after_group - self._after_trained) & top))
+        return any(map(losses.is_scalar, (after_group - self._after_trained) & top))
 
     @property
     def only_starts_a_sum(self) -> bool:
         """Whether it is a number that is only added to the loss, like the start of a total."""
-        if not self.users or not all(map(_is_scalar, self._leaves + self.users)):
+        if not self.users or not all(map(losses.is_scalar, self._leaves + self.users)):
             return False
         top = set(losses.top(self._graph))
         return all(user in top and user.op == "Add" for user in self.users)
@@ -73,13 +73,13 @@ class RoleInLoss:
             if not results:
                 continue
             leaf = self._leaves[0]
-            if user.op in _MATRIX_PRODUCTS or _is_scalar(leaf) or results[0].shape != leaf.shape:
+            if (
+                user.op in _MATRIX_PRODUCTS
+                or losses.is_scalar(leaf)
+                or results[0].shape != leaf.shape
+            ):
                 return True
         return False
-
-
-def _is_scalar(node: Node) -> bool:
-    return node.shape in ((), (1,))
 
 
 def judge(
