@@ -1,7 +1,7 @@
 """aliased-weights: a state that you kept for later has followed the live weights.
 
-state_dict() copies nothing. Its tensors share their memory with the model, so each step() changes them
-too. The "best" state is then always the last one, and loading it back does nothing.
+state_dict() copies nothing. Its tensors share their memory with the model, so each step() changes
+them too. The "best" state is then always the last one, and loading it back does nothing.
 
 The mistake:
 
@@ -28,8 +28,9 @@ The fix takes a copy:
             best = copy.deepcopy(layer.state_dict())
     layer.load_state_dict(best)
 
-It is also reported if such a state is saved to a file, or loaded into another model, after further steps.
-So is a running average that is the model itself, as after `ema = model` or `copy.copy(model)`.
+It is also reported if such a state is saved to a file, or loaded into another model, after further
+steps. So is a running average that is the model itself, as after `ema = model` or
+`copy.copy(model)`.
 
 Not reported, because the state is used before the next step:
 
@@ -64,6 +65,6 @@ class AliasedWeights(Detector):
 
     def on_event(self, event: LiveStateUsed | SelfAverage, seen: Context) -> Iterable[Verdict]:
         if isinstance(event, SelfAverage):
-            yield explaining.of_average(event)
+            yield explaining.self_average(event)
         elif was_meant_as_copy(event):
-            yield explaining.finding(event, seen.history.step)
+            yield explaining.live_state(event, seen.history.step)

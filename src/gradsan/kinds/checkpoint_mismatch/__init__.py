@@ -1,8 +1,9 @@
 """checkpoint-mismatch: a checkpointed region recomputes something else, or drops its gradients.
 
-torch.utils.checkpoint.checkpoint() has nothing to do with saving a model. It saves memory by running a
-part of the forward pass, the region, again during backward(). That is right only if the region
-does the same both times. Python's random numbers, a counter, a cache or a flag can make it differ.
+torch.utils.checkpoint.checkpoint() has nothing to do with saving a model. It saves memory by
+running a part of the forward pass, the region, again during backward(). That is right only if the
+region does the same both times. Python's random numbers, a counter, a cache or a flag can make it
+differ.
 
 The mistake:
 
@@ -20,8 +21,8 @@ The fix decides outside the region, and passes the decision in:
         return (layer(x) * scale).sin()
     checkpoint(block, torch.randn(4, 2), next(scales), use_reentrant=False).sum().backward()
 
-In the older mode, use_reentrant=True, a region's layers do not train if all the layers before them are
-frozen. Pass use_reentrant=False.
+In the older mode, use_reentrant=True, a region's layers do not train if all the layers before them
+are frozen. Pass use_reentrant=False.
 
 Not reported, because checkpoint() gives PyTorch's own random numbers again:
 
@@ -46,21 +47,22 @@ else:
 
 
 class CheckpointMismatch(Detector):
-    kind, needs = "checkpoint-mismatch", (Mismatch, RecomputeFailed, Update, Cut)
+    kind = "checkpoint-mismatch"
+    needs = (Mismatch, RecomputeFailed, Update, Cut)
 
     def __init__(self) -> None:
-        self.dropped = DroppedGradients()
+        self._dropped = DroppedGradients()
 
     def on_error(self, failure: RecomputeFailed, seen: Context) -> Iterable[Verdict]:
         return [explaining.failed(failure, seen.scene(named=False))]
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        self.dropped.note_call(call)
+        self._dropped.note_call(call)
         return ()
 
     def on_event(self, event: Mismatch | Update | Cut, seen: Context) -> Iterable[Verdict]:
         if isinstance(event, Mismatch):
             yield explaining.differs(event)
         elif isinstance(event, Update):
-            for cut, call, lost in self.dropped.confirmed_by(event, seen):
+            for cut, call, lost in self._dropped.confirmed_by(event, seen):
                 yield explaining.drops(cut, call, lost, seen.places(lost))

@@ -9,31 +9,29 @@ from gradsan.model.site import Stack
 
 class DroppedGradients:
     def __init__(self) -> None:
-        self.suspected: dict[Stack, tuple[Cut, Call]] = {}
-        self.reported: set[Stack] = set()
+        self._suspected: dict[Stack, tuple[Cut, Call]] = {}
+        self._reported: set[Stack] = set()
 
     def note_call(self, call: Call) -> None:
         # The result of a region that has a graph carries no cut into the loss.
         for cut in call.cuts:
-            if (
-                cut.switch
-                and cut.switch.library == "torch.utils.checkpoint"
-                and cut.stack not in self.reported
-            ):
-                self.suspected[cut.stack] = cut, call
+            is_checkpoint = cut.switch and cut.switch.library == "torch.utils.checkpoint"
+            if is_checkpoint and cut.stack not in self._reported:
+                self._suspected[cut.stack] = cut, call
 
     def confirmed_by(self, update: Update, seen: Context) -> Iterator[tuple[Cut, Call, set[int]]]:
-        """Each region with weights that the optimizer has just stepped without a gradient, and those weights."""
-        for stack, (cut, call) in list(self.suspected.items()):
+        """Each region with weights that have no .grad at this step, and those weights."""
+        for stack, (cut, call) in list(self._suspected.items()):
             gradients = seen.gradients()
-            own = {
-                key
-                for key in cut.leaves & gradients.keys()
-                if update.optimizer in gradients[key].optimizers
-            }
-            if lost := {key for key in own if gradients[key].stamp is None}:
-                self.reported.add(stack)
+            stepped = set()
+            for leaf in cut.leaves & gradients.keys():
+                if update.optimizer in gradients[leaf].optimizers:
+                    stepped.add(leaf)
+            if not stepped:
+                continue
+            lost = {leaf for leaf in stepped if gradients[leaf].stamp is None}
+            if lost:
+                self._reported.add(stack)
                 seen.history.explained |= cut.leaves
                 yield cut, call, lost
-            if own:
-                del self.suspected[stack]
+            del self._suspected[stack]

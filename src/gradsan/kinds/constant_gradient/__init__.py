@@ -1,8 +1,9 @@
 """constant-gradient: the loss contains a gradient that was taken without create_graph=True.
 
 Some losses contain a gradient. A gradient penalty, for example, adds the size of one to the loss.
-torch.autograd.grad() and .grad give plain numbers unless create_graph=True is passed. A penalty built from them
-shows in the printed loss, but to backward() it is a constant. retain_graph=True does not change that.
+torch.autograd.grad() and .grad give plain numbers unless create_graph=True is passed. A penalty
+built from them shows in the printed loss, but to backward() it is a constant. retain_graph=True
+does not change that.
 
 The mistake:
 
@@ -20,9 +21,9 @@ The fix gives the gradient a graph of its own:
     (slope,) = torch.autograd.grad(score, x, create_graph=True)
     (score + slope.pow(2).sum()).backward()
 
-The inner loop of meta-learning can have the same fault. It is reported if an optimizer's weights act on
-the outer loss only through such a gradient, and so get none at all. A gradient that is taken once, as the
-target of many steps, is not reported.
+The inner loop of meta-learning can have the same fault. It is reported if an optimizer's weights
+act on the outer loss only through such a gradient, and so get none at all. A gradient that is taken
+once, as the target of many steps, is not reported.
 
 Not reported, because the gradient only makes new data, as in adversarial training:
 
@@ -51,10 +52,10 @@ class ConstantGradient(Detector):
     needs = (Cut,)
 
     def __init__(self) -> None:
-        self.gradients = deciding.Gradients()
+        self._gradients = deciding.GradientUses()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        for use in self.gradients.constant_in(call, seen):
+        for use in self._gradients.faulty_in(call, seen):
             finding = explaining.finding(use, seen)
             yield Provisional(
                 finding,

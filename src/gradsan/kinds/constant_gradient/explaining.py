@@ -25,18 +25,16 @@ def finding(use: GradientUse, seen: Context) -> Finding:
         names.append(syntax.text(read))
     subject = quoted(names, "a gradient")
     if use.starved:
-        weights = parameters.phrase(
-            parameters.layer_names(use.starved, seen.places(set(use.starved))), use.starved
-        )
+        layers = parameters.layer_names(use.starved, seen.places(set(use.starved)))
+        weights = parameters.phrase(layers, use.starved)
         message = f"{subject} has no graph, and is the only way from the loss to {weights}"
         why = "Their optimizer steps, and has no gradient to apply."
     else:
         message = f"{subject} is part of the loss, but has no graph and so trains nothing"
         why = "It shows in the loss, and moves no weight."
     origin = innermost(producer.stack)
-    result = Finding(
-        "constant-gradient", message, "warning", names, origin, innermost(scene.call.stack)
-    )
+    trigger = innermost(scene.call.stack)
+    result = Finding("constant-gradient", message, "warning", names, origin, trigger)
     result.events = [
         event("taken", origin, producer.step, point=True),
         event("added", use.join.site, scene.call.step),
@@ -44,20 +42,26 @@ def finding(use: GradientUse, seen: Context) -> Finding:
     ]
     result.why = f"Without create_graph=True a gradient is plain numbers. {why}"
     result.fixes = [_create_graph(producer, read)]
-    name = next(iter(names), "the gradient")
+    name = names[0] if names else "the gradient"
     result.picture = gaps.constant(parameters.with_names(scene, seen), producer, name, use.join)
     result.avoid = "retain_graph=True: it keeps the old graph, and gives the gradient none."
     return result
 
 
 def _create_graph(producer: Call, read: ast.AST | None) -> Fix:
+    patches = []
     if producer.accumulates:
-        summary = "Take the gradient with torch.autograd.grad(..., create_graph=True) instead of reading .grad."
-        patches = (
-            calls.gradient_as_value(producer.stack, read) if isinstance(read, ast.Attribute) else []
+        summary = (
+            "Take the gradient with torch.autograd.grad(..., create_graph=True) instead of reading"
+            " .grad."
         )
+        if isinstance(read, ast.Attribute):
+            patches = calls.gradient_as_value(producer.stack, read)
     else:
         summary = "Take the gradient with create_graph=True."
         patches = calls.create_graph(producer.stack)
-    effect = "The term then trains the weights, so results will change. It costs a second-order backward pass."
+    effect = (
+        "The term then trains the weights, so results will change. It costs a second-order backward"
+        " pass."
+    )
     return Fix("create-graph", summary, effect, patches, changes="gradients")

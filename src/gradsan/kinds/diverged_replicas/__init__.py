@@ -1,7 +1,8 @@
 """diverged-replicas: the copies of a weight on several ranks began equal, and no longer are.
 
-DDP averages gradients, and never compares weights. They stay equal only if every rank does the same to the
-same gradients. Otherwise each rank trains a model of its own, and the one that you save is just one of them.
+DDP averages gradients, and never compares weights. They stay equal only if every rank does the same
+to the same gradients. Otherwise each rank trains a model of its own, and the one that you save is
+just one of them.
 
 The mistake:
 
@@ -24,8 +25,8 @@ The fix treats all ranks alike:
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
 
-Other causes are a step after a backward call under no_sync(), a learning rate that only one rank changes,
-and a gradient that your own all_reduce() leaves out.
+Other causes are a step after a backward call under no_sync(), a learning rate that only one rank
+changes, and a gradient that your own all_reduce() leaves out.
 
 This kind needs `gradsan run`. With several machines, merge their reports with `gradsan report`.
 
@@ -70,16 +71,17 @@ class DivergedReplicas(Detector):
     needs = (Checksums,)
 
     def __init__(self) -> None:
-        self.names: dict[int, str] = {}
+        self._names: dict[int, str] = {}
+        """The names of the leaves, which are kept because searching for them is slow."""
 
     def on_event(self, event: Checksums, seen: Context) -> Iterable[Verdict]:
-        explaining.describe(event, self.names, seen)
+        explaining.describe(event, self._names, seen)
         seen.share(event.log)
         return ()
 
 
 def compared(logs: list[RankLog], known: Iterable[Finding]) -> list[Finding]:
-    """Nothing, if a known finding already says that the ranks drift apart."""
+    """The findings from all ranks' logs, unless a known one says that the ranks drift apart."""
     if any(finding.kind in _CAUSES for finding in known):
         return []
     findings = map(explaining.finding, deciding.divergences(logs))

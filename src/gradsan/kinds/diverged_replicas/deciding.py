@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
 from gradsan.model.ranks import RankLog, SharedWeight
 
-ENOUGH_SAMPLES = 3
+_ENOUGH_SAMPLES = 3
+
+
+class Split(NamedTuple):
+    """Two samples in a row, by their numbers of updates, between which the ranks parted."""
+
+    last_equal: int
+    first_different: int
 
 
 @dataclass
@@ -35,72 +43,71 @@ class Copies:
 
     @property
     def moved_together(self) -> bool:
-        """Twice, so that checksums which are equal by chance do not count."""
-        rank = min(self.checksums)
-        return (
-            len(
-                {
-                    self.checksums[rank][updates]
-                    for updates in takewhile(self.agree_at, self.moments)
-                }
-            )
-            > 2
-        )
+        """Whether the copies changed alike at least twice. Once may be chance."""
+        checksums = self.checksums[min(self.checksums)]
+        in_agreement = takewhile(self.agree_at, self.moments)
+        return len({checksums[updates] for updates in in_agreement}) > 2
 
     @property
-    def split(self) -> tuple[int, int] | None:
-        """The last moment at which they agreed and the one after it, if they have differed ever since."""
+    def split(self) -> Split | None:
+        """Set if the copies have differed ever since some moment."""
         moments = self.moments
         differing = [updates for updates in moments if not self.agree_at(updates)]
-        if len(differing) < ENOUGH_SAMPLES or differing != moments[-len(differing) :]:
+        if len(differing) < _ENOUGH_SAMPLES or differing != moments[-len(differing) :]:
             return None
-        return moments[-len(differing) - 1], differing[0]
+        return Split(moments[-len(differing) - 1], differing[0])
 
 
 @dataclass
 class Divergence:
     log: RankLog
     copies: list[Copies]
-    """Those that split first come first."""
-    last_equal: int
-    first_different: int
+    """The weights that differ, in the order in which they began to."""
+    split: Split
+    """That of the first weight."""
 
 
 def divergences(logs: list[RankLog]) -> Iterator[Divergence]:
-    """One for each optimizer."""
+    """At most one for each optimizer."""
     for optimizer in sorted({log.optimizer for log in logs}):
-        own = [log for log in logs if log.optimizer == optimizer]
-        has_several_jobs = len({log.rank for log in own}) < len(own)
-        if has_several_jobs or any(log.exchanges_weights for log in own):
-            continue
-        every = _copies(own)
-        splits = [(split, one) for one in _meant_to_agree(every) if (split := one.split)]
-        if splits:
-            splits.sort(key=lambda pair: pair[0])
-            yield Divergence(own[0], [copies for _, copies in splits], *splits[0][0])
+        divergence = _divergence([log for log in logs if log.optimizer == optimizer])
+        if divergence:
+            yield divergence
 
 
-def _copies(logs: list[RankLog]) -> list[Copies]:
-    found: dict[object, Copies] = {}
+def _divergence(logs: list[RankLog]) -> Divergence | None:
+    has_several_jobs = len({log.rank for log in logs}) < len(logs)
+    if has_several_jobs or any(log.exchanges_weights for log in logs):
+        return None
+    splits = []
+    for copies in _meant_to_agree(_shared_weights(logs)):
+        split = copies.split
+        if split:
+            splits.append((split, copies))
+    if not splits:
+        return None
+    splits.sort(key=lambda pair: pair[0])
+    earliest, _ = splits[0]
+    return Divergence(logs[0], [copies for _, copies in splits], earliest)
+
+
+def _shared_weights(logs: list[RankLog]) -> list[Copies]:
+    by_key: dict[object, Copies] = {}
     for log in sorted(logs, key=lambda log: log.rank):
         for position, weight in enumerate(log.weights):
-            copies = found.setdefault((weight.key, *weight.group), Copies(weight, {}))
-            copies.checksums[log.rank] = {
-                sample.updates: sample.checksums[position] for sample in log.samples
-            }
-    return [copies for copies in found.values() if len(copies.checksums) > 1 and copies.moments]
+            copies = by_key.setdefault((weight.key, *weight.group), Copies(weight, {}))
+            checksums = {sample.updates: sample.checksums[position] for sample in log.samples}
+            copies.checksums[log.rank] = checksums
+    return [copies for copies in by_key.values() if len(copies.checksums) > 1 and copies.moments]
 
 
-def _meant_to_agree(every: list[Copies]) -> Iterator[Copies]:
-    """Ranks may also train models of their own from one seed, or hold shards that begin as zeros."""
-    equal = [copies for copies in every if copies.began_equal]
-    has_shards = len(equal) < len(every)
+def _meant_to_agree(weights: list[Copies]) -> Iterator[Copies]:
+    """To begin equal is not enough: separate models may share a seed, and shards may be zeros."""
+    equal = [copies for copies in weights if copies.began_equal]
+    has_shards = len(equal) < len(weights)
     averages_by_hand = any(copies.moved_together and not copies.weight.group for copies in equal)
     for copies in equal:
         is_equal_by_chance = has_shards and copies.weight.began_constant
-        if (
-            copies.weight.group
-            or copies.moved_together
-            or (averages_by_hand and not is_equal_by_chance)
-        ):
+        is_averaged_by_hand = averages_by_hand and not is_equal_by_chance
+        if copies.weight.group or copies.moved_together or is_averaged_by_hand:
             yield copies

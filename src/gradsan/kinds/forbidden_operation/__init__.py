@@ -1,7 +1,8 @@
 """forbidden-operation: autograd refused an operation outside a backward pass.
 
-A tensor that is part of a graph cannot do everything that a plain one can. PyTorch's traceback shows
-the line that failed. The finding adds which variable it is, and the earlier line that led to this.
+A tensor that is part of a graph cannot do everything that a plain one can. PyTorch's traceback
+shows the line that failed. The finding adds which variable it is, and the earlier line that led to
+this.
 
 The mistake:
 
@@ -42,14 +43,14 @@ from gradsan.model.events import Cut
 from gradsan.model.failures import Refused
 
 if TYPE_CHECKING:
-    from gradsan.kinds.forbidden_operation import deciding, explaining
+    from gradsan.kinds.forbidden_operation import explaining
 else:
-    deciding = LazyModule("gradsan.kinds.forbidden_operation.deciding")
     explaining = LazyModule("gradsan.kinds.forbidden_operation.explaining")
 
 
 class ForbiddenOperation(Detector):
-    kind, needs = "forbidden-operation", (Refused, Cut)
+    kind = "forbidden-operation"
+    needs = (Refused, Cut)
 
     def on_error(self, failure: Refused, seen: Context) -> Iterable[Verdict]:
-        return [explaining.finding(failure, needs_new_tensor=deciding.needs_new_tensor(failure))]
+        return [explaining.finding(failure)]

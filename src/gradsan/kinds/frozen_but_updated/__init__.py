@@ -1,7 +1,8 @@
 """frozen-but-updated: an optimizer goes on moving a weight that you froze.
 
-An optimizer does not look at requires_grad. It skips a weight only if its .grad is None. Freezing leaves
-the old .grad in place, so momentum and weight decay keep changing the weight, even if .grad is all zeros.
+An optimizer does not look at requires_grad. It skips a weight only if its .grad is None. Freezing
+leaves the old .grad in place, so momentum and weight decay keep changing the weight, even if .grad
+is all zeros.
 
 The mistake:
 
@@ -58,10 +59,11 @@ class FrozenButUpdated(Detector):
     least_steps = ENOUGH_UPDATES
 
     def __init__(self) -> None:
-        self.steps = FrozenSteps()
+        self._steps = FrozenSteps()
 
     def on_event(self, event: FrozenStep, seen: Context) -> Iterable[Verdict]:
-        if drift := self.steps.note(event, seen.history):
+        drift = self._steps.note(event, seen.history)
+        if drift:
             yield explaining.finding(drift, seen)
-        elif self.steps.is_in_doubt:
+        elif self._steps.is_undecided:
             seen.trace_next()

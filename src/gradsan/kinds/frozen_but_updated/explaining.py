@@ -9,62 +9,63 @@ from gradsan.kinds.frozen_but_updated.deciding import Drift
 from gradsan.kinds.interface import Context
 from gradsan.model.events import RequiresGrad, ZeroGrad
 from gradsan.model.finding import Finding, Fix
+from gradsan.model.history import History
 from gradsan.model.site import Site, innermost
 from gradsan.source import files, syntax
 from gradsan.source.excerpts import event
 
 
 def finding(drift: Drift, seen: Context) -> Finding:
-    history, step = seen.history, drift.update.site
-    freezings = [
-        one
-        for one in history.traced(RequiresGrad)
-        if one.identity in drift.leaves and not one.enabled
-    ]
-    clearings = [one for one in history.traced(ZeroGrad) if one.leaves & drift.leaves]
-    frozen = innermost(freezings[-1].stack) if freezings else None
-    cleared = innermost(clearings[-1].stack) if clearings else None
+    step = drift.update.site
+    frozen = _last_frozen(drift.leaves, seen.history)
+    cleared = _last_cleared(drift.leaves, seen.history)
     names = parameters.layer_names(drift.leaves, seen.places(set(drift.leaves)))
     message = f"step() goes on changing {parameters.phrase(names, drift.leaves)}, which you froze"
-    result = Finding(
-        "frozen-but-updated", message, names=names, origin=frozen or step, trigger=step
-    )
+    result = Finding("frozen-but-updated", message, "warning", names, frozen or step, step)
     if frozen:
         result.events.append(event("frozen", frozen))
     if cleared:
         result.events.append(event("cleared", cleared, remark="to zeros"))
     result.events.append(event("stepped", step, drift.update.step))
-    result.why = "An optimizer skips only a weight whose .grad is None. Momentum and weight decay move all others."
-    patches = intents.patches(_clear_to_none(cleared), _drop_when_freezing(frozen))
+    result.why = (
+        "An optimizer skips only a weight whose .grad is None. Momentum and weight decay move all"
+        " others."
+    )
     summary = "Set .grad to None for the weights that you freeze."
-    result.fixes = [
-        Fix(
-            "zero-grad",
-            summary,
-            "The optimizer then leaves them alone.",
-            patches,
-            changes="later-steps",
-        )
-    ]
+    effect = "The optimizer then leaves them alone."
+    patches = intents.patches(_clear_to_none(cleared), _drop_when_freezing(frozen))
+    result.fixes = [Fix("zero-grad", summary, effect, patches, changes="later-steps")]
     return result
+
+
+def _last_frozen(leaves: frozenset[int], history: History) -> Site | None:
+    for flag in reversed(history.traced(RequiresGrad)):
+        if flag.identity in leaves and not flag.enabled:
+            return innermost(flag.stack)
+    return None
+
+
+def _last_cleared(leaves: frozenset[int], history: History) -> Site | None:
+    for zero_grad in reversed(history.traced(ZeroGrad)):
+        if zero_grad.leaves & leaves:
+            return innermost(zero_grad.stack)
+    return None
 
 
 def _clear_to_none(cleared: Site | None) -> Edits:
     call = files.node_at(cleared)
-    return [
-        intents.set_keyword(call, "set_to_none", "True")
-        if syntax.keyword(call, "set_to_none")
-        else None
-    ]
+    if not syntax.keyword(call, "set_to_none"):
+        return []
+    return [intents.set_keyword(call, "set_to_none", "True")]
 
 
 def _drop_when_freezing(frozen: Site | None) -> Edits:
+    """Adds `weight.grad = None` after `weight.requires_grad = False`."""
     node = files.node_at(frozen)
-    match node and syntax.statement(node):
-        case (
-            ast.Assign(
-                targets=[ast.Attribute(value=ast.Name(id=weight))], value=ast.Constant()
-            ) as statement
-        ):
+    if node is None:
+        return []
+    statement = syntax.statement(node)
+    match statement:
+        case ast.Assign(targets=[ast.Attribute(value=ast.Name(id=weight))], value=ast.Constant()):
             return [intents.insert_after(statement, f"{weight}.grad = None")]
-    return [None]
+    return []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gradsan.kinds.common.optimizers import updates_of
 from gradsan.model.events import Call, Update
 from gradsan.model.history import History
 from gradsan.model.probed import Clip
@@ -10,34 +11,37 @@ from gradsan.model.site import Stack
 
 ENOUGH_UPDATES = 3
 _ONLY_MEASURES = 1e6
-"""A limit from here on is there to read the norm."""
+"""A clip with so large a limit is only there to read the norm."""
 _LARGEST_UNSCALED_LIMIT = 100
-"""A larger one may have been multiplied by the scale on purpose."""
+"""A larger limit may have been multiplied by the GradScaler's scale on purpose."""
 _MOST_LINES = 64
 Problem = Literal["too early", "too late", "used up", "scaled"]
 
 
 @dataclass
-class Line:
-    """One way to a clip."""
+class ClipLine:
+    """One line that clips, as reached through one chain of callers."""
 
     clip: Clip
+    """The last time that it ran."""
     stepped: frozenset[int] = frozenset()
-    """The optimizers that had stepped since the last backward call, when it last ran."""
+    """The optimizers that had by then stepped since the last backward call."""
     misses: int = 0
     """For how many updates in a row it was of no use."""
     was_judged: bool = False
 
     @property
-    def is_in_doubt(self) -> bool:
+    def is_undecided(self) -> bool:
         """Whether more updates are needed to judge it."""
-        looks_idle = bool(self.stepped) or not self.clip.with_gradient
-        return 0 < self.misses < ENOUGH_UPDATES or (looks_idle and not self.was_judged)
+        if 0 < self.misses < ENOUGH_UPDATES:
+            return True
+        looks_useless = bool(self.stepped) or not self.clip.with_gradient
+        return looks_useless and not self.was_judged
 
 
 @dataclass
-class Miss:
-    line: Line
+class UselessClip:
+    line: ClipLine
     clip: Clip
     problem: Problem
     call: Call
@@ -49,68 +53,84 @@ class Miss:
 
 class Clips:
     def __init__(self) -> None:
-        self.latest: dict[Stack, Line] = {}
+        self.lines: dict[Stack, ClipLine] = {}
 
     @property
-    def is_in_doubt(self) -> bool:
-        return any(line.is_in_doubt for line in self.latest.values())
+    def is_undecided(self) -> bool:
+        return any(line.is_undecided for line in self.lines.values())
 
     def note(self, clip: Clip, history: History) -> None:
         if clip.limit is not None and clip.limit >= _ONLY_MEASURES:
             return
-        if clip.stack in self.latest or len(self.latest) < _MOST_LINES:
-            line = self.latest.setdefault(clip.stack, Line(clip))
-            line.clip = clip
-            line.stepped = frozenset(
-                update.optimizer for update in history.updates_since(clip.before - 1)
-            )
+        if clip.stack not in self.lines and len(self.lines) >= _MOST_LINES:
+            return
+        line = self.lines.setdefault(clip.stack, ClipLine(clip))
+        line.clip = clip
+        updates = history.updates_since(clip.before - 1)
+        line.stepped = frozenset(update.optimizer for update in updates)
 
-    def review(self, update: Update, held: set[int], history: History) -> list[Miss]:
-        """`held` are the leaves of the optimizer that has just stepped. Gives the lines that have now missed enough."""
+    def review(self, update: Update, held: set[int], history: History) -> list[UselessClip]:
+        """Judges the clips before a step of the optimizer with the leaves `held`."""
         if not history.calls:
             return []
         call = history.calls[-1]
-        followed = held & (call.leaves or frozenset())
-        earlier = [
-            one.before
-            for one in history.updates
-            if one.optimizer == update.optimizer and one is not update
-        ]
-        began = earlier[-1] if earlier else 0
-        lines = [line for line in self.latest.values() if line.clip.before >= began]
-        lines = [
-            line
-            for line in lines
-            if line.clip.leaves & followed or (line.clip.is_used_up and followed)
-        ]
-        problems = [_problem(line, update, followed, history) for line in lines]
+        followed = held.intersection(call.leaves or ())
         is_clipped = False
-        for line, problem in zip(lines, problems, strict=True):
+        problems = []
+        for line in self._lines_for(update, followed, history):
             line.was_judged = True
-            if problem is None and line.clip.before == update.before:
-                line.misses, is_clipped = 0, True
-        found = []
-        for line, problem in zip(lines, problems, strict=True):
-            if problem == "scaled" or (problem and not is_clipped):
-                line.misses += 1
-                if line.misses == ENOUGH_UPDATES:
-                    found.append(Miss(line, line.clip, problem, call, update))
-        return found
+            problem = _problem(line, update, followed, history)
+            if problem:
+                problems.append((line, problem))
+            elif line.clip.before == update.before:
+                line.misses = 0
+                is_clipped = True
+        useless = []
+        for line, problem in problems:
+            if is_clipped and problem != "scaled":  # an idle clip does no harm beside a good one
+                continue
+            line.misses += 1
+            if line.misses == ENOUGH_UPDATES:
+                useless.append(UselessClip(line, line.clip, problem, call, update))
+        return useless
+
+    def _lines_for(self, update: Update, followed: set[int], history: History) -> list[ClipLine]:
+        """The lines that ran since the optimizer's step before, and may be meant for its leaves."""
+        if not followed:
+            return []
+        cycle_began = 0
+        for earlier in updates_of(update.optimizer, history):
+            if earlier is not update:
+                cycle_began = earlier.before
+        lines = []
+        for line in self.lines.values():
+            clip = line.clip
+            if clip.before >= cycle_began and (clip.is_used_up or clip.leaves & followed):
+                lines.append(line)
+        return lines
 
 
-def _problem(line: Line, update: Update, followed: set[int], history: History) -> Problem | None:
+def _problem(
+    line: ClipLine, update: Update, followed: set[int], history: History
+) -> Problem | None:
     clip = line.clip
     if clip.is_used_up:
         return "used up"
-    if clip.before < update.before:
-        if not clip.with_gradient & followed:
-            return "too early"
-        if update.optimizer in line.stepped:
-            return "too late"
-        return None  # it clipped a part of a sum of gradients
-    is_scaled = (
-        clip.is_scale_large and clip.is_scale_large.value and update.optimizer not in clip.unscaled
-    )
+    if clip.before >= update.before:
+        return "scaled" if _clips_scaled_gradients(clip, update, followed, history) else None
+    if not clip.with_gradient & followed:
+        return "too early"
+    if update.optimizer in line.stepped:
+        return "too late"
+    return None  # it clipped a part of a sum of gradients
+
+
+def _clips_scaled_gradients(
+    clip: Clip, update: Update, followed: set[int], history: History
+) -> bool:
+    if clip.is_scale_large is None or not clip.is_scale_large.value:
+        return False
+    if update.optimizer in clip.unscaled:
+        return False
     is_unscaled_later = history.ledger.last("unscaled", followed) == update.before
-    is_plain_limit = clip.limit is not None and clip.limit <= _LARGEST_UNSCALED_LIMIT
-    return "scaled" if is_scaled and is_unscaled_later and is_plain_limit else None
+    return is_unscaled_later and clip.limit is not None and clip.limit <= _LARGEST_UNSCALED_LIMIT

@@ -4,7 +4,7 @@ import ast
 
 from gradsan.fix.edits import intents, scopes
 from gradsan.fix.edits.intents import Edits, quote
-from gradsan.kinds.ineffective_clip.deciding import Miss
+from gradsan.kinds.ineffective_clip.deciding import UselessClip
 from gradsan.model.finding import Finding, Fix
 from gradsan.model.intent import new_call
 from gradsan.model.site import innermost
@@ -17,73 +17,84 @@ _MESSAGES = {
     "used up": "the clip gets no parameters: it is given an iterator that has run out",
     "scaled": "the gradients are clipped while a GradScaler still has them multiplied",
 }
-_LIMITS_THE_UPDATE = "The clip then limits each update."
 
 
-def finding(miss: Miss, norm: float | None) -> Finding:
+def finding(useless: UselessClip, norm: float | None) -> Finding:
     """`norm` is that of the gradients which the update followed."""
-    origin = innermost(miss.clip.stack)
+    origin = innermost(useless.clip.stack)
+    message = _MESSAGES[useless.problem]
+    result = Finding("ineffective-clip", message, origin=origin, trigger=useless.update.site)
     clipped = event("clipped", origin, point=True)
-    filled = event("filled", innermost(miss.call.stack), miss.call.step)
-    stepped = event("stepped", miss.update.site, miss.update.step)
-    orders = {"too early": [clipped, filled, stepped], "too late": [filled, stepped, clipped]}
-    result = Finding(
-        "ineffective-clip", _MESSAGES[miss.problem], origin=origin, trigger=miss.update.site
-    )
-    result.events = orders.get(miss.problem, [filled, clipped, stepped])
-    result.fixes = [_fix(miss)]
-    if miss.problem == "scaled":
-        _explain_scaled(result, miss)
+    filled = event("filled", innermost(useless.call.stack), useless.call.step)
+    stepped = event("stepped", useless.update.site, useless.update.step)
+    if useless.problem == "too early":
+        result.events = [clipped, filled, stepped]
+    elif useless.problem == "too late":
+        result.events = [filled, stepped, clipped]
     else:
-        _explain_unclipped(result, miss, norm)
+        result.events = [filled, clipped, stepped]
+    result.fixes = [_fix(useless)]
+    if useless.problem == "scaled":
+        _explain_scaled(result, useless.clip.scale)
+    else:
+        _explain_unclipped(result, useless, norm)
     return result
 
 
-def _explain_scaled(result: Finding, miss: Miss) -> None:
-    scale = miss.clip.scale
-    factor = f"{scale:,.0f}" if scale else "the scale"
-    result.why = f"They are divided by {factor} afterwards, so your limit is in effect smaller by that factor."
+def _explain_scaled(result: Finding, scale: float | None) -> None:
+    factor = "the scale"
     if scale:
+        factor = f"{scale:,.0f}"
         result.figures["factor"] = 1 / scale
+    result.why = (
+        f"They are divided by {factor} afterwards, so your limit is in effect smaller by that"
+        " factor."
+    )
 
 
-def _explain_unclipped(result: Finding, miss: Miss, norm: float | None) -> None:
+def _explain_unclipped(result: Finding, useless: UselessClip, norm: float | None) -> None:
     result.why = "step() follows the gradients as backward() left them."
-    limit = miss.clip.limit
-    if norm and limit and miss.clip.by_norm and not miss.call.is_scaled:
-        result.why += f" In step {miss.call.step} their norm was {norm:.3g}, or {norm / limit:.3g} times the limit."
+    limit = useless.clip.limit
+    if not norm or not limit:
+        return
+    if useless.clip.by_norm and not useless.call.is_scaled:
+        result.why += (
+            f" In step {useless.call.step} their norm was {norm:.3g}, or {norm / limit:.3g} times"
+            " the limit."
+        )
         result.figures["factor"] = max(norm / limit, 1.0)
 
 
-def _fix(miss: Miss) -> Fix:
-    clip, step = files.node_at(innermost(miss.clip.stack)), files.node_at(miss.update.site)
-    if miss.problem == "used up":
-        kind, summary, edits = (
-            "reconnect",
-            "Keep the parameters in a list, or ask for them anew.",
-            _as_list(clip),
-        )
-    elif miss.problem == "scaled":
-        kind, summary, edits = (
-            "reorder",
-            "Call scaler.unscale_(optimizer) before the clip.",
-            _unscale(clip, step),
-        )
+def _fix(useless: UselessClip) -> Fix:
+    clip = files.node_at(innermost(useless.clip.stack))
+    step = files.node_at(useless.update.site)
+    if useless.problem == "used up":
+        kind = "reconnect"
+        summary = "Keep the parameters in a list, or ask for them anew."
+        edits = _as_list(clip)
+    elif useless.problem == "scaled":
+        kind = "reorder"
+        summary = "Call scaler.unscale_(optimizer) before the clip."
+        edits = _unscale(clip, step)
     else:
-        kind, summary = "reorder", "Clip between backward() and step()."
-        edits = _move_before_step(clip, step, files.node_at(innermost(miss.call.stack)))
-    return Fix(kind, summary, _LIMITS_THE_UPDATE, intents.patches(edits), changes="gradients")
+        kind = "reorder"
+        summary = "Clip between backward() and step()."
+        edits = _move_before_step(clip, step, files.node_at(innermost(useless.call.stack)))
+    effect = "The clip then limits each update."
+    return Fix(kind, summary, effect, intents.patches(edits), changes="gradients")
 
 
 def _as_list(clip: ast.AST | None) -> Edits:
-    named = syntax.keyword(clip, "parameters")
-    given = named.value if named else next(iter(getattr(clip, "args", ())), None)
-    if not isinstance(given, ast.Name):
-        return [None]
-    values = [value for value in scopes.values_of(given) if isinstance(value, ast.expr)]
-    return [intents.replace(value, f"{new_call('list')}({quote(value)})") for value in values] or [
-        None
-    ]
+    """Puts list() around the iterator, where the clip's argument is assigned."""
+    keyword = syntax.keyword(clip, "parameters")
+    arguments = [keyword.value] if keyword else getattr(clip, "args", [])
+    if not arguments or not isinstance(arguments[0], ast.Name):
+        return []
+    edits: Edits = []
+    for value in scopes.values_of(arguments[0]):
+        if isinstance(value, ast.expr):
+            edits.append(intents.replace(value, f"{new_call('list')}({quote(value)})"))
+    return edits
 
 
 def _unscale(clip: ast.AST | None, step: ast.AST | None) -> Edits:
@@ -92,15 +103,17 @@ def _unscale(clip: ast.AST | None, step: ast.AST | None) -> Edits:
             if syntax.scope(clip) is syntax.scope(step):
                 line = f"{syntax.text(scaler)}.{new_call('unscale_')}({syntax.text(optimizer)})"
                 return [intents.insert_before(syntax.statement(clip), line)]
-    return [None]
+    return []
 
 
 def _move_before_step(
     clip: ast.AST | None, step: ast.AST | None, backward: ast.AST | None
 ) -> Edits:
     """The clip takes its conditions along, such as `if max_norm:`."""
-    if not (clip and step and backward) or syntax.scope(clip) is not syntax.scope(step):
-        return [None]
+    if not (clip and step and backward):
+        return []
+    if syntax.scope(clip) is not syntax.scope(step):
+        return []
     moved = syntax.statement(clip)
     while isinstance(above := syntax.parent(moved), ast.If):
         if syntax.contains(above, step) or syntax.contains(above, backward):

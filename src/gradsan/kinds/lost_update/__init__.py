@@ -1,7 +1,7 @@
 """lost-update: a weight is held in half precision, and its updates are too small to change it.
 
-bfloat16 has about three digits. The next number after 1.0 is 1.008, so 1.0 + 0.0001 is 1.0 again, in
-every step. Weights near 1, such as those of normalization layers, are the first to get stuck.
+bfloat16 has about three digits. The next number after 1.0 is 1.008, so 1.0 + 0.0001 is 1.0 again,
+in every step. Weights near 1, such as those of normalization layers, are the first to get stuck.
 
 The mistake:
 
@@ -40,7 +40,7 @@ from typing import TYPE_CHECKING
 
 from gradsan.imports import LazyModule
 from gradsan.kinds.interface import Context, Detector, Provisional, Verdict
-from gradsan.kinds.lost_update.deciding import ENOUGH_STEPS, Shares
+from gradsan.kinds.lost_update.deciding import ENOUGH_STEPS, StuckWeights
 from gradsan.model.events import Call
 from gradsan.model.probed import HalfStep
 
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 else:
     explaining = LazyModule("gradsan.kinds.lost_update.explaining")
 
-_ANSWER_STEPS = 4
+_STEPS_TO_WAIT_FOR_GPU = 4
 
 
 class LostUpdate(Detector):
@@ -57,10 +57,10 @@ class LostUpdate(Detector):
     needs = (HalfStep,)
 
     def __init__(self) -> None:
-        self.shares: dict[int, Shares] = {}
+        self._by_optimizer: dict[int, StuckWeights] = {}
 
     def on_event(self, event: HalfStep, seen: Context) -> Iterable[Verdict]:
-        self.shares.setdefault(event.optimizer, Shares()).note(event)
+        self._by_optimizer.setdefault(event.optimizer, StuckWeights()).note(event)
         if not event.steps:
             seen.walk_in(seen.history.step + ENOUGH_STEPS)
         return self._review(seen)
@@ -69,9 +69,10 @@ class LostUpdate(Detector):
         return self._review(seen)
 
     def _review(self, seen: Context) -> Iterable[Verdict]:
-        for shares in self.shares.values():
-            if shares.has_news() and shares.latest:
-                finding = explaining.finding(shares.latest, shares.stuck, seen)
-                yield Provisional(finding, unless=shares.have_all_moved, awaits_turn=True)
-            if shares.waiting:
-                seen.walk_in(seen.history.step + _ANSWER_STEPS)
+        for stuck in self._by_optimizer.values():
+            step = stuck.take_answers()
+            if step:
+                finding = explaining.finding(step, stuck.percentages, seen)
+                yield Provisional(finding, unless=stuck.have_all_moved, awaits_turn=True)
+            if stuck.waiting:
+                seen.walk_in(seen.history.step + _STEPS_TO_WAIT_FOR_GPU)

@@ -6,32 +6,33 @@ ENOUGH_STEPS = 20
 _STUCK_PERCENT = 90
 
 
-class Shares:
+class StuckWeights:
     def __init__(self) -> None:
-        self.stuck: dict[int, int] = {}
-        """Each weight that stands still, with the share of its values that do, in percent."""
-        self.latest: HalfStep | None = None
-        """The step that those shares are from."""
+        self.percentages: dict[int, int] = {}
+        """Each weight that stands still, with the percentage of its values that do."""
         self.waiting: HalfStep | None = None
-        """A GPU's answers arrive some steps later."""
+        """The step whose figures a GPU has yet to give. They arrive some steps later."""
 
     def note(self, step: HalfStep) -> None:
         if step.steps >= ENOUGH_STEPS:
             self.waiting = step
 
     def have_all_moved(self, seen: object) -> bool:
-        return not self.stuck
+        return not self.percentages
 
-    def has_news(self) -> bool:
-        """Whether answers have arrived by which other weights are stuck than before."""
-        if self.waiting is None:
-            return False
-        shares = {leaf: share.number for leaf, share in self.waiting.stuck.items()}
-        if None in shares.values():
-            return False
-        before = set(self.stuck)
-        self.stuck = {
-            leaf: share for leaf, share in shares.items() if share and share >= _STUCK_PERCENT
-        }
-        self.latest, self.waiting = self.waiting, None
-        return bool(self.stuck) and set(self.stuck) != before
+    def take_answers(self) -> HalfStep | None:
+        """Gives the waiting step, if its figures are in and show a new set of stuck weights."""
+        step = self.waiting
+        if step is None:
+            return None
+        answers = {leaf: percentage.number for leaf, percentage in step.stuck.items()}
+        stuck = {}
+        for leaf, percentage in answers.items():
+            if percentage is None:
+                return None
+            if percentage >= _STUCK_PERCENT:
+                stuck[leaf] = percentage
+        is_new = bool(stuck) and stuck.keys() != self.percentages.keys()
+        self.percentages = stuck
+        self.waiting = None
+        return step if is_new else None

@@ -1,4 +1,7 @@
-"""Whether values that are not finite have done harm. A bad loss alone has not: the program may skip its update."""
+"""Whether values that are not finite have done harm.
+
+A bad loss alone has not, since the program may skip its update.
+"""
 
 from dataclasses import dataclass
 
@@ -7,94 +10,106 @@ from gradsan.model.history import History
 from gradsan.model.leaves import LeafState
 
 _LONGEST_ACCUMULATION = 32
-_MAKE_TRAINING_DIVERGE = ("step-order", "stale-graph", "wrong-backward")
+_KINDS_THAT_DIVERGE = ("step-order", "stale-graph", "wrong-backward")
 """Such a finding is the cause, and the NaN only follows from it."""
 
 
 @dataclass
 class Symptom:
     step: int
-    """The first in which it is known to have been so."""
+    """The first step in which the harm is known to have been done."""
     bad_loss: Call | None
     """The call whose loss was not finite while the weights still were."""
     call: Call
+    """The last call before the harm was found."""
 
 
 @dataclass
-class Spoiled(Symptom):
+class NonFiniteWeights(Symptom):
     leaves: set[int]
     last_sound_step: int
 
 
-class Skipping(Symptom):
+class SkippedUpdates(Symptom):
     """A GradScaler skips every update."""
 
 
-class Outcomes:
+class Symptoms:
     def __init__(self) -> None:
         self.is_explained = False
         self._bad_loss: Call | None = None
-        self._spoiled: set[int] = set()
+        self._had_bad_weights = False
         self._skipping_since: int | None = None
 
     def note_bad_loss(self, event: NonFiniteLoss, leaves: dict[int, LeafState]) -> bool:
-        """Gives whether it may be the cause of what a later audit finds."""
+        """Gives whether the loss may be the cause of what a later audit finds."""
         if self.is_explained or not all(leaf.is_finite for leaf in leaves.values()):
             return False
         self._bad_loss = event.call
         return True
 
-    def judge(
+    def find(
         self, audit: Audit, leaves: dict[int, LeafState], history: History, causes: set[str]
     ) -> Symptom | None:
-        if any(cause.startswith(_MAKE_TRAINING_DIVERGE) for cause in causes):
-            return None
+        """The symptom that has appeared since the audit before, if there is one."""
         if self.is_explained or not history.calls:
             return None
-        weights = [
-            leaf
-            for leaf in leaves.values()
-            if leaf.is_parameter or leaf.optimizers or leaf.has_moved
-        ]
-        spoiled = {
-            leaf.identity
-            for leaf in weights
-            if not leaf.is_finite and (leaf.has_moved or self._bad_loss)
-        }
-        is_new = bool(spoiled) and not self._spoiled
-        self._spoiled = spoiled
-        if is_new:
-            return self._spoiling(audit, spoiled, history.calls[-1])
-        if audit.scale_has_collapsed and not spoiled and self._skipping_since is None:
+        if any(cause.startswith(_KINDS_THAT_DIVERGE) for cause in causes):
+            return None
+        bad_weights = self._bad_weights(leaves)
+        is_known = self._had_bad_weights
+        self._had_bad_weights = bool(bad_weights)
+        if bad_weights:
+            if is_known:
+                return None
+            return self._with_cause(audit, bad_weights, history.calls[-1])
+        if audit.scale_has_collapsed and self._skipping_since is None:
             self._skipping_since = audit.step
-            return Skipping(
-                self._bad_loss.step if self._bad_loss else audit.step,
-                self._bad_loss,
-                history.calls[-1],
-            )
+            step = self._bad_loss.step if self._bad_loss else audit.step
+            return SkippedUpdates(step, self._bad_loss, history.calls[-1])
         return None
 
-    def _spoiling(self, audit: Audit, leaves: set[int], call: Call) -> Spoiled:
+    def _bad_weights(self, leaves: dict[int, LeafState]) -> set[int]:
+        """A leaf that has never moved may hold an infinity on purpose, as a mask does."""
+        bad = set()
+        for leaf in leaves.values():
+            if leaf.is_finite:
+                continue
+            is_weight = leaf.is_parameter or leaf.optimizers
+            if leaf.has_moved or (is_weight and self._bad_loss):
+                bad.add(leaf.identity)
+        return bad
+
+    def _with_cause(self, audit: Audit, leaves: set[int], call: Call) -> NonFiniteWeights:
+        symptom = NonFiniteWeights(audit.step, None, call, leaves, audit.last_sound_step)
         bad_loss = self._bad_loss
         if bad_loss is None or bad_loss.step < audit.last_sound_step - _LONGEST_ACCUMULATION:
-            return Spoiled(audit.step, None, call, leaves, audit.last_sound_step)
-        if (
-            bad_loss.step > audit.last_sound_step
-        ):  # the weights were spoiled first, and the loss only shows it
-            return Spoiled(bad_loss.step, None, call, leaves, audit.last_sound_step)
-        return Spoiled(bad_loss.step, bad_loss, call, leaves, audit.last_sound_step)
+            return symptom
+        symptom.step = bad_loss.step
+        # A later bad loss is not the cause: it only shows that the weights had gone bad.
+        if bad_loss.step <= audit.last_sound_step:
+            symptom.bad_loss = bad_loss
+        return symptom
 
     def is_over(self, symptom: Symptom, leaves: dict[int, LeafState]) -> bool:
-        if isinstance(symptom, Spoiled):
-            known = [
-                leaves[key]
-                for key in symptom.leaves & leaves.keys()
-                if leaves[key].since <= symptom.step
-            ]
-            return bool(known) and all(leaf.is_finite and leaf.moved is not None for leaf in known)
+        if isinstance(symptom, NonFiniteWeights):
+            return _have_recovered(symptom, leaves)
         since = self._skipping_since
-        if since is None or any(
-            leaf.has_moved and leaf.still_since > since for leaf in leaves.values()
-        ):
+        if since is None:
+            return True
+        if any(leaf.has_moved and leaf.still_since > since for leaf in leaves.values()):
             self._skipping_since = None
-        return self._skipping_since is None
+            return True
+        return False
+
+
+def _have_recovered(symptom: NonFiniteWeights, leaves: dict[int, LeafState]) -> bool:
+    has_seen_any = False
+    for identity in symptom.leaves & leaves.keys():
+        leaf = leaves[identity]
+        if leaf.since > symptom.step:
+            continue
+        if not leaf.is_finite or leaf.moved is None:
+            return False
+        has_seen_any = True
+    return has_seen_any

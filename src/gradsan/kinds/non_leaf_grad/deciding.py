@@ -1,4 +1,4 @@
-"""What a tensor is for, whose .grad was read though it is no leaf."""
+"""Why the program reads the .grad of a tensor that is not a leaf."""
 
 from typing import Literal
 
@@ -17,13 +17,14 @@ def purpose(graph: Graph | None) -> Purpose:
 
 
 def _comes_from_a_gradient(graph: Graph) -> bool:
-    """As `w = w - lr * w.grad` does."""
-    return any(
-        cut.reason == "gradient" for node in graph.nodes[:_MOST_SETUP_NODES] for cut in node.cuts
-    )
+    """True after `w = w - lr * w.grad`."""
+    for node in graph.nodes[:_MOST_SETUP_NODES]:
+        if any(cut.reason == "gradient" for cut in node.cuts):
+            return True
+    return False
 
 
 def _stands_for_its_leaf(graph: Graph) -> bool:
-    """Whether it is a few ops away from one leaf, which is out of the program's reach."""
+    """True for `torch.randn(3, requires_grad=True) * 0.01`: no variable holds its only leaf."""
     leaves = [node for node in graph.nodes if node.leaf]
     return len(leaves) == 1 and len(graph.nodes) <= _MOST_SETUP_NODES and not leaves[0].holders

@@ -7,6 +7,7 @@ from gradsan.model.finding import Finding, Fix
 from gradsan.model.graph import Graph
 from gradsan.model.intent import new_call
 from gradsan.model.site import Site, Stack, innermost
+from gradsan.model.words import quoted
 from gradsan.report.pictures import gaps
 from gradsan.source import files, naming, syntax
 from gradsan.source.excerpts import event
@@ -18,22 +19,15 @@ def finding(read: Site, graph: Graph | None, purpose: Purpose) -> Finding:
     spelled = naming.attribute_owner(files.node_at(read))
     if spelled and syntax.text(spelled) not in names:
         names.append(syntax.text(spelled))
-    name = f"`{names[0]}`" if names else "this tensor"
-    origin = innermost(made) or read
-    result = Finding(
-        "non-leaf-grad",
-        f"{name} is not a leaf, so its .grad is None",
-        "warning",
-        names,
-        origin,
-        read,
-    )
+    name = quoted(names, "this tensor")
+    origin = made[0] if made else read
+    message = f"{name} is not a leaf, so its .grad is None"
+    result = Finding("non-leaf-grad", message, "warning", names, origin, read)
     if graph:
         result.picture = gaps.non_leaf(graph, read)
         if made:
-            result.events.append(
-                event("made", origin, remark=f"by {graph.root_nodes[0].op}", point=True)
-            )
+            remark = f"by {graph.root_nodes[0].op}"
+            result.events.append(event("made", origin, remark=remark, point=True))
     result.events.append(event("read", read))
     result.why = "backward() fills .grad only for leaves, and the result of an op is not one."
     result.fixes = [_make_leaf(name, made, purpose), _retain_grad(name, made)]
@@ -50,13 +44,8 @@ def _retain_grad(name: str, made: Stack) -> Fix:
         line = f"{syntax.text(targets[0])}.{new_call('retain_grad')}()"
         edit = intents.insert_after(syntax.statement(expression), line)
     summary = f"To look at its gradient, call retain_grad() on {name} before backward()."
-    return Fix(
-        "retain-grad",
-        summary,
-        "No other gradient changes.",
-        intents.patches([edit]),
-        changes="nothing",
-    )
+    patches = intents.patches([edit])
+    return Fix("retain-grad", summary, "No other gradient changes.", patches, changes="nothing")
 
 
 def _make_leaf(name: str, made: Stack, purpose: Purpose) -> Fix:

@@ -1,8 +1,9 @@
 """unreduced-parameter: a gradient cannot be averaged between the processes that train together.
 
 DistributedDataParallel (DDP) trains in several processes, called ranks. It averages, or "reduces",
-each parameter's gradient over them, exactly once in each step. If a parameter gets no gradient on some rank, the other
-ranks wait for it, and the next forward pass raises "Expected to have finished reduction".
+each parameter's gradient over them, exactly once in each step. If a parameter gets no gradient on
+some rank, the other ranks wait for it, and the next forward pass raises "Expected to have finished
+reduction".
 
 The mistake:
 
@@ -12,8 +13,8 @@ The mistake:
     for x in torch.randn(3, 4, 2):
         model(x).sum().backward()
 
-If the layer is skipped on purpose in some steps, pass find_unused_parameters=True to DDP. If it is never
-used, remove it, or freeze it before the model is wrapped:
+If the layer is skipped on purpose in some steps, pass find_unused_parameters=True to DDP. If it is
+never used, remove it, or freeze it before the model is wrapped:
 
     net = nn.Linear(2, 1)
     net.spare = nn.Linear(2, 1).requires_grad_(False)
@@ -21,10 +22,10 @@ used, remove it, or freeze it before the model is wrapped:
     for x in torch.randn(3, 4, 2):
         model(x).sum().backward()
 
-If the error says "marked as ready twice", a checkpoint() is around weights that are used twice in a step.
-Pass use_reentrant=False to it. Training through `model.module` raises no error, but the
-ranks then never average their gradients. Neither do they if you convert the model after wrapping it, as with
-`.cpu()` and back: DDP's hooks stay with the old form of each weight.
+If the error says "marked as ready twice", a checkpoint() is around weights that are used twice in a
+step. Pass use_reentrant=False to it. Training through `model.module` raises no error, but the ranks
+then never average their gradients. Neither do they if you convert the model after wrapping it, as
+with `.cpu()` and back: DDP's hooks stay with the old form of each weight.
 
 Not reported, because DDP was told to look for such parameters in each step:
 
@@ -56,22 +57,23 @@ class UnreducedParameter(Detector):
     needs = (Replica, Unreduced, ReadyTwice, Cut, Converted)
 
     def __init__(self) -> None:
-        self.bypasses = Bypasses()
-        self.conversions = Conversions()
+        self._bypasses = Bypasses()
+        self._conversions = Conversions()
 
     def on_error(self, failure: Unreduced | ReadyTwice, seen: Context) -> Iterable[Verdict]:
         if isinstance(failure, ReadyTwice):
-            return [explaining.twice(failure)]
-        return [explaining.waiting(failure, seen.history)] if failure.leaves else []
+            yield explaining.ready_twice(failure)
+        elif failure.leaves:
+            yield explaining.waiting(failure, seen.history)
 
     def on_event(self, event: object, seen: Context) -> Iterable[Verdict]:
-        if isinstance(event, Converted) and self.conversions.note(event):
+        if isinstance(event, Converted) and self._conversions.note(event):
             seen.walk_in(seen.history.step + 1)
         return ()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        for converted in self.conversions.trained_by(call, seen):
+        for converted in self._conversions.trained_by(call, seen):
             unless = Bypass(converted.replica, call, converted.leaves).is_averaged_by_hand
             yield Provisional(explaining.converted(converted, call), likely=True, unless=unless)
-        for bypass in self.bypasses.find(call, seen):
+        for bypass in self._bypasses.find(call, seen):
             yield Provisional(explaining.bypassed(bypass), unless=bypass.is_disproved)

@@ -58,10 +58,11 @@ else:
 
 
 class WrongBackward(Detector):
-    kind, needs = "wrong-backward", (BadGradients, WrongGradient)
+    kind = "wrong-backward"
+    needs = (BadGradients, WrongGradient)
 
     def on_error(self, failure: BadGradients, seen: Context) -> Iterable[Verdict]:
         return [explaining.refused(failure, seen)]
 
-    def on_event(self, found: WrongGradient, seen: Context) -> Iterable[Verdict]:
-        return [explaining.mismatched(found)]
+    def on_event(self, event: WrongGradient, seen: Context) -> Iterable[Verdict]:
+        return [explaining.mismatched(event)]

@@ -6,86 +6,87 @@ from gradsan.kinds.interface import Context
 from gradsan.model.events import CustomFunction, WrongGradient
 from gradsan.model.failures import BadGradients
 from gradsan.model.finding import Finding, Fix
-from gradsan.model.site import innermost
+from gradsan.model.site import Site, innermost
 from gradsan.model.words import count, listing
 from gradsan.report.pictures import faults
 from gradsan.source.excerpts import event
 
 
 def refused(failure: BadGradients, seen: Context) -> Finding:
-    function, scene = failure.function, seen.scene(named=False)
+    """For gradients that PyTorch itself has refused, for their number or their form."""
+    scene = seen.scene(named=False)
+    problem, summary = _problem_and_remedy(failure)
+    result = _finding(failure.function, failure.node.site, problem, summary)
+    result.severity = "error"
+    result.trigger = innermost(scene.call.stack)
+    result.events.append(call_event("failed", scene))
+    result.why = "PyTorch hands each returned gradient to the argument in the same place."
+    result.picture = faults.wrong_gradients(parameters.with_names(scene, seen), failure.node)
+    return result
+
+
+def _problem_and_remedy(failure: BadGradients) -> tuple[str, str]:
+    function = failure.function
     argument = _argument(function, failure.position or 0)
     if failure.counts:
         wanted, given = failure.counts
         problem = f"returns {count(given, 'gradient')} for {count(wanted, 'argument')}"
         summary = f"Return {count(wanted, 'value')}, one for each argument of forward"
         if len(function.arguments) >= wanted:
-            summary += f": {listing((f'`{name}`' for name in function.arguments[:wanted]), 12)}"
+            arguments = [f"`{name}`" for name in function.arguments[:wanted]]
+            summary += f": {listing(arguments, most=12)}"
         summary += ". Where an argument needs no gradient, return None in its place."
     elif failure.shapes:
-        problem = f"returns a gradient of shape {failure.shapes[1]} for {argument}, which has {failure.shapes[0]}"
+        wanted_shape, given_shape = failure.shapes
+        problem = (
+            f"returns a gradient of shape {given_shape} for {argument}, which has {wanted_shape}"
+        )
         summary = (
             "Give each gradient the shape of its argument, and return them in the order of forward."
         )
     else:
         problem = f"returns a gradient that does not fit {argument}"
-        summary = "Return the gradients in the order of forward's arguments, with None for those that are no tensor."
-    result = _finding(function, problem, summary)
-    result.severity, result.trigger = "error", innermost(scene.call.stack)
-    result.events = [
-        event("applied", failure.node.site),
-        *result.events,
-        call_event("failed", scene),
-    ]
-    result.why = "PyTorch hands each returned gradient to the argument in the same place."
-    result.picture = faults.wrong_gradients(parameters.with_names(scene, seen), failure.node)
-    return result
+        summary = (
+            "Return the gradients in the order of forward's arguments, with None for those that are"
+            " no tensor."
+        )
+    return problem, summary
 
 
-def mismatched(found: WrongGradient) -> Finding:
-    argument = _argument(found.function, found.argument)
-    problem = f"gives a gradient for {argument} that is off by {found.error:.0%}"
-    if found.given is None:
+def mismatched(wrong: WrongGradient) -> Finding:
+    """For a gradient that disagrees with a finite difference of the forward."""
+    argument = _argument(wrong.function, wrong.argument)
+    if wrong.given is None:
         problem = f"gives no gradient for {argument}, though the result depends on it"
-    elif found.factor is not None:
-        problem = f"gives {found.factor:.4g} times the right gradient for {argument}"
+    elif wrong.factor is not None:
+        problem = f"gives {wrong.factor:.4g} times the right gradient for {argument}"
+    else:
+        problem = f"gives a gradient for {argument} that is off by {wrong.error:.0%}"
     summary = f"Correct the formula for {argument}. torch.autograd.gradcheck can test it."
-    result = _finding(found.function, problem, summary)
-    result.trigger, result.figures = innermost(found.stack), {"relative_error": found.error}
-    result.events.insert(0, event("applied", result.trigger))
+    applied = innermost(wrong.stack)
+    result = _finding(wrong.function, applied, problem, summary)
+    result.trigger = applied
+    result.figures = {"relative_error": wrong.error}
     result.why = (
-        f"On this run's inputs, along one direction, the forward has a slope of {found.expected:.4g} and the"
-        f" backward gives {found.given or 0:.4g}."
+        "On this run's inputs, along one direction, the forward has a slope of"
+        f" {wrong.expected:.4g} and the backward gives {wrong.given or 0:.4g}."
     )
     return result
 
 
 def _argument(function: CustomFunction, position: int) -> str:
-    return (
-        f"`{function.arguments[position]}`"
-        if position < len(function.arguments)
-        else f"argument {position + 1}"
-    )
+    if position < len(function.arguments):
+        return f"`{function.arguments[position]}`"
+    return f"argument {position + 1}"
 
 
-def _finding(function: CustomFunction, problem: str, summary: str) -> Finding:
+def _finding(function: CustomFunction, applied: Site | None, problem: str, summary: str) -> Finding:
     origin = function.returns[-1] if function.returns else None
-    result = Finding(
-        "wrong-backward",
-        f"`{function.name}.backward` {problem}",
-        "warning",
-        [function.name],
-        origin,
-    )
-    result.events, result.evidence = (
-        [event("returned", origin)],
-        "inferred" if len(function.returns) > 1 else None,
-    )
-    result.fixes = [
-        Fix(
-            "correct-backward",
-            summary,
-            "All that comes before the Function then gets its true gradient.",
-        )
-    ]
+    message = f"`{function.name}.backward` {problem}"
+    result = Finding("wrong-backward", message, "warning", [function.name], origin)
+    result.events = [event("applied", applied), event("returned", origin)]
+    if len(function.returns) > 1:  # it is not known which of them was taken
+        result.evidence = "inferred"
+    effect = "All that comes before the Function then gets its true gradient."
+    result.fixes = [Fix("correct-backward", summary, effect)]
     return result

@@ -1,7 +1,8 @@
 """wrong-mode: a model trains in eval mode, or drops values in eval mode.
 
-model.eval() switches dropout off, and makes batch norm use its stored statistics. It lasts until you call
-model.train(). If you forget that after a validation, the rest of the training runs without both.
+model.eval() switches dropout off, and makes batch norm use its stored statistics. It lasts until
+you call model.train(). If you forget that after a validation, the rest of the training runs without
+both.
 
 The mistake:
 
@@ -30,13 +31,15 @@ The fix switches back before training goes on:
             with torch.no_grad():
                 score = model(x).mean()
 
-It is also reported if dropout goes on in eval mode, which makes predictions random. That happens with:
+It is also reported if dropout goes on in eval mode, which makes predictions random. That happens
+with:
 
 - `F.dropout(x, p)` without `training=self.training`;
 - `F.scaled_dot_product_attention(..., dropout_p=p)`, which never looks at the mode;
 - an `nn.Dropout` that is made inside forward(), where eval() cannot reach it.
 
-For Monte Carlo dropout, pass `training=True` or call train() on the Dropout layers. Neither is reported.
+For Monte Carlo dropout, pass `training=True` or call train() on the Dropout layers. Neither is
+reported.
 
 Not reported, because the model is in eval mode from the start:
 
@@ -57,8 +60,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradsan.imports import LazyModule
+from gradsan.kinds.common import optimizers
 from gradsan.kinds.interface import Context, Detector, Verdict
-from gradsan.kinds.wrong_mode.deciding import ENOUGH_UPDATES, EvalUpdates, is_unmeant
+from gradsan.kinds.wrong_mode.deciding import ENOUGH_UPDATES, EvalUpdates, is_intended
 from gradsan.model.events import Update
 from gradsan.model.probed import CallInEvalMode, DropoutInEvalMode
 from gradsan.model.site import Stack
@@ -75,24 +79,21 @@ class WrongMode(Detector):
     least_steps = ENOUGH_UPDATES
 
     def __init__(self) -> None:
-        self.updates = EvalUpdates()
-        self.dropping: set[Stack] = set()
+        self._updates = EvalUpdates()
+        self._reported_dropouts: set[Stack] = set()
 
     def on_event(
         self, event: CallInEvalMode | DropoutInEvalMode | Update, seen: Context
     ) -> Iterable[Verdict]:
         if isinstance(event, DropoutInEvalMode):
-            if is_unmeant(event) and event.stack[:1] not in self.dropping:
-                self.dropping.add(event.stack[:1])
-                yield explaining.of_dropout(event)
+            line = event.stack[:1]
+            if not is_intended(event) and line not in self._reported_dropouts:
+                self._reported_dropouts.add(line)
+                yield explaining.dropout_in_eval_mode(event)
         elif isinstance(event, CallInEvalMode):
-            if self.updates.note_call(event):
+            if self._updates.note_call(event):
                 seen.walk_in(seen.history.step + 1)
-        elif self.updates.pending:
-            held = {
-                key
-                for key, gradient in seen.gradients().items()
-                if event.optimizer in gradient.optimizers
-            }
-            for found in self.updates.note_update(event, held):
-                yield explaining.of_training(found)
+        elif self._updates.pending:
+            held = optimizers.leaves_of(event.optimizer, seen)
+            for training in self._updates.note_update(event, held):
+                yield explaining.training_in_eval_mode(training)

@@ -8,18 +8,21 @@ from gradsan.model.site import Stack
 
 ENOUGH_UPDATES = 3
 _MOST_CALLS = 64
-"""After this many calls in eval mode without enough updates, they are taken to be for something else."""
+"""So many calls in eval mode, without enough updates, are taken to be for something else."""
 
 
-def is_unmeant(dropout: DropoutInEvalMode) -> bool:
+def is_intended(dropout: DropoutInEvalMode) -> bool:
     """An argument `training=True` says what its author means."""
-    return dropout.way != "asked"
+    return dropout.way == "asked"
 
 
 def _is_left_over(event: CallInEvalMode) -> bool:
-    """A new phase, such as a linear probe or PPO after fine-tuning, may well begin with eval()."""
-    mode, call = event.mode, event.call
-    if not (event.layers and mode.stack) or mode.validated.isdisjoint(call.leaves or ()):
+    """Whether eval mode is left from a validation. A new phase may begin with eval() on purpose."""
+    mode = event.mode
+    call = event.call
+    if not event.layers or not mode.stack:
+        return False
+    if mode.validated.isdisjoint(call.leaves or ()):
         return False
     if call.stack in mode.trained_by:
         return True
@@ -32,12 +35,13 @@ def _is_left_over(event: CallInEvalMode) -> bool:
 class EvalUpdates:
     def __init__(self) -> None:
         self.pending: list[CallInEvalMode] = []
+        """The last backward call, once for each model that it found in eval mode."""
+        # By the line that switched to eval mode.
         self._calls: Counter[Stack] = Counter()
         self._updates: Counter[Stack] = Counter()
-        """Both by the line that switched to eval mode."""
 
     def note_call(self, event: CallInEvalMode) -> bool:
-        """Whether the steps that follow would help to decide."""
+        """Gives whether the steps that follow would help to decide."""
         line = event.mode.stack[:1]
         if not _is_left_over(event) or self._updates[line] >= ENOUGH_UPDATES:
             return False
@@ -47,15 +51,19 @@ class EvalUpdates:
         return self._calls[line] < _MOST_CALLS
 
     def note_update(self, update: Update, held: set[int]) -> list[CallInEvalMode]:
-        """`held` are the optimizer's leaves. An attack or a saliency map also calls backward, but steps no weight."""
-        found = []
+        """Gives the calls that have now led to enough updates of the leaves `held`.
+
+        A backward call alone proves nothing: a saliency map makes one too, but steps no weight.
+        """
+        confirmed = []
         for event in list(self.pending):
-            if event.call.index + 1 == update.before and held & event.mode.leaves & (
-                event.call.leaves or frozenset()
-            ):
-                self.pending.remove(event)
-                line = event.mode.stack[:1]
-                self._updates[line] += 1
-                if self._updates[line] == ENOUGH_UPDATES:
-                    found.append(event)
-        return found
+            if event.call.index + 1 != update.before:
+                continue
+            if not held.intersection(event.mode.leaves, event.call.leaves or ()):
+                continue
+            self.pending.remove(event)
+            line = event.mode.stack[:1]
+            self._updates[line] += 1
+            if self._updates[line] == ENOUGH_UPDATES:
+                confirmed.append(event)
+        return confirmed

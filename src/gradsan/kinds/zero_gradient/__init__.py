@@ -1,7 +1,8 @@
 """zero-gradient: every way from the loss to a parameter crosses an op whose derivative is zero.
 
-round(), floor(), sign() and comparisons are flat between their jumps, and a softmax over one element
-is always 1. backward() runs without an error, and all that comes before such an op stays as it is.
+round(), floor(), sign() and comparisons are flat between their jumps, and a softmax over one
+element is always 1. backward() runs without an error, and all that comes before such an op stays as
+it is.
 
 The mistake:
 
@@ -22,8 +23,8 @@ In the fix, `y + (y.round() - y).detach()` has the rounded value, but the gradie
         (y + (y.round() - y).detach() - 3).pow(2).mean().backward()
         optimizer.step()
 
-A smooth function also works, such as tanh() in place of sign(). gradsan does not report a gradient that
-only happens to be zero, as behind a dead ReLU. `gradsan grads` shows those.
+A smooth function also works, such as tanh() in place of sign(). gradsan does not report a gradient
+that only happens to be zero, as behind a dead ReLU. `gradsan grads` shows those.
 
 Not reported, because gradient has another way to the layer:
 
@@ -56,12 +57,9 @@ class ZeroGradient(Detector):
     least_steps = deciding.ENOUGH_STEPS
 
     def __init__(self) -> None:
-        self.slopes = deciding.Slopes()
+        self._flat_ops = deciding.FlatOps()
 
     def after_backward(self, call: Call, seen: Context) -> Iterable[Verdict]:
-        for flat in self.slopes.flat_ops(call, seen):
-            yield Provisional(
-                explaining.finding(flat, seen),
-                unless=flat.is_disproved,
-                awaits_turn=flat.awaits_turn,
-            )
+        for flat in self._flat_ops.find(call, seen):
+            finding = explaining.finding(flat, seen)
+            yield Provisional(finding, unless=flat.is_disproved, awaits_turn=flat.awaits_turn)

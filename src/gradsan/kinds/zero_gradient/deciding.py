@@ -1,4 +1,4 @@
-"""Which weights get a gradient only through an op whose derivative is zero."""
+"""Which weights get a gradient only through a flat op: one whose derivative is zero everywhere."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from gradsan.kinds.common import losses
 from gradsan.kinds.interface import Context
 from gradsan.model.events import Call, Cut
 from gradsan.model.graph import Node
+from gradsan.model.history import History
 from gradsan.model.leaves import LeafState, Reply
 from gradsan.model.site import Stack
 
@@ -17,11 +18,12 @@ _MOST_LEAVES = 100_000
 @dataclass
 class FlatOp:
     op: Node | Cut
+    """A node such as Round, or a cut such as a comparison, which makes no node."""
     lost: set[int]
-    sloped: set[int]
-    """The leaves that some call has reached by a way with a slope. It grows as the run goes on."""
+    reached: set[int]
+    """The leaves that some call has reached past no flat op. The set grows as the run goes on."""
     has_gradient: Reply
-    """A hook may have given them one."""
+    """Whether the lost leaves have a gradient all the same, as a hook may give them."""
     awaits_turn: bool
     """Their optimizer has yet to step, so their own loss may be still to come."""
 
@@ -29,86 +31,91 @@ class FlatOp:
         answer = self.has_gradient.value
         if answer is None and seen.ending:  # a GPU has not answered in time
             return True
-        return bool(answer) or self.lost <= self.sloped
+        return bool(answer) or self.lost <= self.reached
 
 
-class Slopes:
+class FlatOps:
     def __init__(self) -> None:
-        self._sloped: set[int] = set()
-        self._since: dict[Stack, int] = {}
+        self._reached: set[int] = set()
+        self._first_step: dict[Stack, int] = {}
         self._judged: set[Stack] = set()
 
-    def flat_ops(self, call: Call, seen: Context) -> Iterator[FlatOp]:
-        if len(self._sloped) > _MOST_LEAVES:
+    def find(self, call: Call, seen: Context) -> Iterator[FlatOp]:
+        if len(self._reached) > _MOST_LEAVES:
             return
         for op, leaves in self._candidates(call, seen):
-            leaves -= self._sloped
+            leaves -= self._reached
             if not leaves or op.stack in self._judged:
                 continue
-            if call.step < self._since.setdefault(op.stack, call.step) + ENOUGH_STEPS - 1:
+            first_step = self._first_step.setdefault(op.stack, call.step)
+            if call.step < first_step + ENOUGH_STEPS - 1:
                 seen.trace_next()
                 continue
             self._judged.add(op.stack)
-            if weights := self._meant_to_train(op, leaves, seen):
+            weights = self._meant_to_train(op, leaves, seen)
+            if weights:
                 lost = {weight.identity for weight in weights}
                 seen.history.explained |= lost
-                optimizers = {number for weight in weights for number in weight.optimizers}
-                awaits_turn = not optimizers <= seen.history.stepping
-                yield FlatOp(op, lost, self._sloped, seen.has_gradient(lost), awaits_turn)
+                has_stepped = all(weight.optimizers <= seen.history.stepping for weight in weights)
+                yield FlatOp(op, lost, self._reached, seen.has_gradient(lost), not has_stepped)
 
     def _candidates(self, call: Call, seen: Context) -> Iterator[tuple[Node | Cut, set[int]]]:
-        """Each op without a slope that gradient comes to, with the leaves behind it."""
+        """Each flat op that gradient comes to, with the leaves behind it."""
         if call.flat and call.accumulates:
-            graph = seen.scene(named=False).graph
-            # Those that a backward pass made are part of a derivative's formula.
-            passes = [other for other in seen.history.calls if other.creates]
-            flat = {
-                sequence
-                for sequence in call.flat
-                if not any(other.has_made(sequence) for other in passes)
-            }
-            reached = graph.below(
-                graph.root_nodes, lambda node: node.sequence not in flat or bool(node.leaf)
-            )
-            self._sloped.update(node.leaf.identity for node in reached if node.leaf)
-            for node in reached:
-                if node.sequence in flat and not node.leaf:
-                    yield node, {leaf.identity for leaf in graph.leaves([node])}
+            yield from self._flat_nodes(call, seen)
         else:
-            self._sloped.update(call.leaves or (), call.inputs)
+            self._reached.update(call.leaves or (), call.inputs)
         for cut in call.cuts:
             if cut.reason == "discrete":
                 yield cut, set(cut.leaves)
+
+    def _flat_nodes(self, call: Call, seen: Context) -> Iterator[tuple[Node, set[int]]]:
+        graph = seen.scene(named=False).graph
+        flat = set(call.flat)
+        for earlier in seen.history.calls:
+            if earlier.creates:  # the nodes that a backward pass made are a derivative's formula
+                flat = {sequence for sequence in flat if not earlier.has_made(sequence)}
+
+        def is_flat(node: Node) -> bool:
+            return node.sequence in flat and not node.leaf
+
+        reached = graph.below(graph.root_nodes, lambda node: not is_flat(node))
+        self._reached.update(node.leaf.identity for node in reached if node.leaf)
+        for node in filter(is_flat, reached):
+            yield node, {leaf.identity for leaf in graph.leaves([node])}
 
     def _meant_to_train(self, op: Node | Cut, leaves: set[int], seen: Context) -> list[LeafState]:
         history = seen.history
         states = seen.leaves()
         weights = []
-        for key in (leaves - history.explained) & states.keys():
-            leaf = states[key]
+        for identity in (leaves - history.explained) & states.keys():
+            leaf = states[identity]
             is_weight = leaf.optimizers or (leaf.is_parameter and not history.optimizers)
             if leaf.requires_grad and is_weight:
                 weights.append(leaf)
-        if isinstance(
-            op, Cut
-        ):  # its input may be kept up to date in some other way, as a codebook is
-            weights = [leaf for leaf in weights if not leaf.changed and not _is_a_copy(leaf, seen)]
+        if isinstance(op, Cut):
+            weights = [leaf for leaf in weights if not _is_updated_otherwise(leaf, history)]
             if not _feeds_a_layer(op, seen):
-                busy = {
-                    number
-                    for key in self._sloped & states.keys()
-                    for number in states[key].optimizers
-                }
-                weights = [leaf for leaf in weights if leaf.optimizers.isdisjoint(busy)]
+                working = self._optimizers_with_gradients(states)
+                weights = [leaf for leaf in weights if leaf.optimizers.isdisjoint(working)]
         if not weights:
             return []
         places = seen.places({leaf.identity for leaf in weights})
-        fixed = {key for key, place in places.items() if place.in_eval_mode}
+        fixed = {identity for identity, place in places.items() if place.in_eval_mode}
         return [leaf for leaf in weights if leaf.identity not in fixed]
 
+    def _optimizers_with_gradients(self, states: dict[int, LeafState]) -> set[int]:
+        optimizers: set[int] = set()
+        for identity in self._reached & states.keys():
+            optimizers |= states[identity].optimizers
+        return optimizers
 
-def _is_a_copy(leaf: LeafState, seen: Context) -> bool:
-    made = seen.history.parameters.get(leaf.identity)
+
+def _is_updated_otherwise(leaf: LeafState, history: History) -> bool:
+    """Whether the leaf is a copy, or changes without gradients, as a codebook may."""
+    if leaf.changed:
+        return True
+    made = history.parameters.get(leaf.identity)
     return made is not None and made.is_copy
 
 

@@ -21,28 +21,27 @@ def finding(flat: FlatOp, seen: Context) -> Finding:
     scene = seen.scene(named=False)
     places = seen.places(flat.lost)
     lost = parameters.phrase(parameters.layer_names(flat.lost, places), flat.lost)
-    names = parameters.layer_names(flat.lost, places, op.stack) + naming.assigned_names(
-        op.stack, loosely=True
-    )
+    names = parameters.layer_names(flat.lost, places, op.stack)
+    names += naming.assigned_names(op.stack, loosely=True)
     problem, summary = _problem_and_remedy(op)
-    result = Finding(
-        "zero-gradient", f"no gradient gets to {lost}: {problem}", names=list(dict.fromkeys(names))
-    )
+    message = f"no gradient gets to {lost}: {problem}"
+    result = Finding("zero-gradient", message, names=list(dict.fromkeys(names)))
     result.origin = innermost(op.stack)
     result.trigger = innermost(scene.call.stack)
     result.events = [
         event("flat", result.origin, point=True),
         event("ran", result.trigger, scene.call.step),
     ]
-    result.why = "Every way from the loss to those weights crosses this op, and no small change of its input shows."
-    result.fixes = [
-        Fix("reconnect", summary, "Gradient then reaches those weights, so results will change.")
-    ]
+    result.why = (
+        "Every way from the loss to those weights crosses this op, and no small change of its input"
+        " shows."
+    )
+    effect = "Gradient then reaches those weights, so results will change."
+    result.fixes = [Fix("reconnect", summary, effect)]
     result.avoid = "a higher learning rate: the gradient is exactly zero."
     if isinstance(op, Node):
-        result.picture = faults.flat(
-            parameters.with_names(scene, seen), op, flat.lost, lost.replace("`", "")
-        )
+        named_scene = parameters.with_names(scene, seen)
+        result.picture = faults.flat(named_scene, op, flat.lost, lost.replace("`", ""))
     return result
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from gradsan.kinds.common.optimizers import updates_of
 from gradsan.kinds.interface import Context
 from gradsan.kinds.step_order.deciding.grads import BY_HAND, Cycle
 from gradsan.kinds.step_order.deciding.tally import ENOUGH_UPDATES
@@ -112,7 +113,7 @@ class MissingStepChecker:
             return False
         if self._optimizer == BY_HAND:
             return True
-        steps = [update.step for update in history.updates if update.optimizer == self._optimizer]
+        steps = [update.step for update in updates_of(self._optimizer, history)]
         if not steps:
             steps = [last.step]
         pauses = [later - earlier for earlier, later in pairwise(steps)]
