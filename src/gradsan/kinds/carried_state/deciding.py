@@ -33,9 +33,7 @@ def _trains_only_through_entries(reuse: Reuse) -> bool:
 
 def _is_in_growing_list(reuse: Reuse) -> bool:
     """Whether the old entries are still in a list, beside new ones."""
-    old = set(reuse.old_graph)
-    new = [node for node in reuse.scene.graph.nodes if node not in old and not node.leaf]
-    return not _lists_holding(reuse.frontier).isdisjoint(_lists_holding(new))
+    return not _lists_holding(reuse.frontier).isdisjoint(_lists_holding(reuse.new_ops))
 
 
 def _lists_holding(nodes: Iterable[Node]) -> set[str]:

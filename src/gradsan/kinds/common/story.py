@@ -7,6 +7,9 @@ from gradsan.model.scene import Scene
 from gradsan.model.site import innermost
 from gradsan.source.excerpts import event
 
+MOST_NAMES = 5
+"""How many names a finding lists for one tensor or fault."""
+
 
 def reached_from(scene: Scene, call: Call) -> str:
     """Names the callers, if the call is in a helper that the program uses in several places."""

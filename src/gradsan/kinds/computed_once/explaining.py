@@ -56,8 +56,8 @@ def recomputing(reuse: NamedReuse, values: list[Value], also: Edits) -> Fix:
     node, user = reuse.crossings[0]
     made = [value.made for value in values] or [node.stack]
     used = user.stack if user else backward
-    old_lines = {old.stack for old in reuse.old_graph if not old.leaf}
-    alternatives = [edits + also for edits in recompute.candidates(made, used, backward, old_lines)]
+    candidates = recompute.candidates(made, used, backward, reuse.old_lines)
+    alternatives = [edits + also for edits in candidates]
     summary = f"Compute {quoted_name(values, 'the value')} in every step."
     effect = "It then follows the weights, and gradient reaches them through it in every step."
     dependants = deciding.trained_only_through_it(reuse.observed)
@@ -99,15 +99,10 @@ def _places_to_detach(reuse: NamedReuse, values: list[Value]) -> list[Edits]:
 
 def _collect_without_grad(reuse: NamedReuse) -> Edits:
     """Puts a rollout under no_grad. A later detach() would leave the graph in its buffers."""
-    graph = reuse.scene.graph
-    old = set(reuse.old_graph)
     rollout_lines = set()
-    training_lines = {reuse.earlier.stack, reuse.scene.call.stack}
-    for node in graph.nodes:
-        if node.leaf:
-            continue
-        if node not in old:
-            training_lines.add(node.stack)
-        elif any(operand.leaf for operand in graph.inputs_of(node)):
+    for node in reuse.old_graph:
+        if any(operand.leaf for operand in reuse.scene.graph.inputs_of(node)):
             rollout_lines.add(node.stack)
+    training_lines = {node.stack for node in reuse.new_ops}
+    training_lines |= {reuse.earlier.stack, reuse.scene.call.stack}
     return contexts.round_rollout(sorted(rollout_lines, key=str), training_lines)

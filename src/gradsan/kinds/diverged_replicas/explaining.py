@@ -1,14 +1,13 @@
 """The words for weights that differ between ranks."""
 
 from gradsan.kinds.common.optimizers import updates_of
+from gradsan.kinds.common.story import MOST_NAMES
 from gradsan.kinds.diverged_replicas.deciding import Divergence
 from gradsan.kinds.interface import Context
 from gradsan.model.finding import Event, Finding, Fix
 from gradsan.model.probed import Checksums
 from gradsan.model.words import count, listing
 from gradsan.source.excerpts import event
-
-_MOST_NAMES = 5
 
 
 def describe(checksums: Checksums, names: dict[int, str], seen: Context) -> None:
@@ -42,7 +41,7 @@ def finding(divergence: Divergence) -> Finding:
         when = f"update {first_different}"
     message = f"rank {first} and {ranks} have had different values of {subject} since {when}"
     site = divergence.log.stepped
-    result = Finding("diverged-replicas", message, "warning", names[:_MOST_NAMES], site, site)
+    result = Finding("diverged-replicas", message, "warning", names[:MOST_NAMES], site, site)
     result.ranks = [first, *others]
     result.events = [Event("stepped", site, source=divergence.log.stepped_source)]
     result.evidence = "inferred"

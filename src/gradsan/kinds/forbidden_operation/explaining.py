@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gradsan.fix.edits import contexts, in_place, intents, leaves
 from gradsan.fix.edits.intents import Edits, quote
+from gradsan.kinds.common.story import MOST_NAMES
 from gradsan.kinds.forbidden_operation import deciding
 from gradsan.model.failures import Refusal, Refused, Suspect
 from gradsan.model.finding import Finding, Fix
@@ -12,8 +13,6 @@ from gradsan.model.site import innermost
 from gradsan.model.words import dimensions, quoted
 from gradsan.source import effects, files, naming, syntax
 from gradsan.source.excerpts import event
-
-_MOST_NAMES = 5
 
 
 class Wording(NamedTuple):
@@ -117,7 +116,7 @@ def finding(failure: Refused) -> Finding:
     made = suspect.leaf_made if failure.refusal == "leaf" else suspect.made
     for holder in suspect.holders:
         names.append(naming.as_written(holder, [failure.stack, made]))
-    names = list(dict.fromkeys(names + naming.assigned_names(made)))[:_MOST_NAMES]
+    names = list(dict.fromkeys(names + naming.assigned_names(made)))[:MOST_NAMES]
     name = quoted(names, "a tensor")
 
     wording = _WORDING[failure.refusal]

@@ -6,6 +6,7 @@ from itertools import accumulate
 from gradsan.fix.edits import calls, contexts, detach, fills, intents, release
 from gradsan.fix.edits.intents import Edits
 from gradsan.fix.edits.values import Value, as_containers
+from gradsan.kinds.common.reuse.edits import detach_at_stores
 from gradsan.kinds.graph_leak.deciding.piles import Leak
 from gradsan.kinds.graph_leak.rounds import nodes_by_round, sizes
 from gradsan.model.events import Call, Write
@@ -165,10 +166,9 @@ def _value(pile: HeldGraphs, holder: Holder) -> Value:
 
 def _inferred_store(pile: HeldGraphs, value: Value) -> tuple[Site | None, Edits]:
     """The line that made the tensors, and the edits that detach them at every store."""
-    stores = detach.stores_of(value)
-    edits: Edits = [edit for store in stores for edit in detach.in_store(store, value)]
+    edits = detach_at_stores([value])
     making = {syntax.statement(node) for node in syntax.nodes_at(value.made)}
-    for store in stores:
+    for store in detach.stores_of(value):
         if store in making:
             return syntax.site_of(store), edits
     return pile.newest.site, edits

@@ -105,7 +105,9 @@ class Clips:
         lines = []
         for line in self.lines.values():
             clip = line.clip
-            if clip.before >= cycle_began and (clip.is_used_up or clip.leaves & followed):
+            if clip.before < cycle_began:
+                continue
+            if clip.is_used_up or clip.leaves & followed:
                 lines.append(line)
         return lines
 

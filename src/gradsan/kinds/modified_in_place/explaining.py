@@ -4,7 +4,7 @@ import ast
 
 from gradsan.fix.edits import in_place, intents, updates
 from gradsan.kinds.common.reuse.explaining import NamedReuse
-from gradsan.kinds.common.story import call_event, reached_from, untraced
+from gradsan.kinds.common.story import MOST_NAMES, call_event, reached_from, untraced
 from gradsan.kinds.modified_in_place import deciding, retained
 from gradsan.kinds.modified_in_place.deciding import ModifiedSave, Writer
 from gradsan.model.events import Call, Update
@@ -22,7 +22,6 @@ _AVOID_DATA = (
     "writing through .data: the error would go, and the gradient would be computed from the new"
     " values."
 )
-_MOST_NAMES = 5
 
 
 def finding(modified: ModifiedSave) -> Finding:
@@ -113,7 +112,7 @@ def _names(modified: ModifiedSave, write: ast.AST | None) -> list[str]:
         names = held + at_write
     else:
         names = at_write + held + list(map(naming.spelling, _assigned_to(modified)))
-    return list(dict.fromkeys(names))[:_MOST_NAMES]
+    return list(dict.fromkeys(names))[:MOST_NAMES]
 
 
 def _assigned_to(modified: ModifiedSave) -> list[ast.expr]:

@@ -70,7 +70,7 @@ class Symptoms:
         return None
 
     def _bad_weights(self, leaves: dict[int, LeafState]) -> set[int]:
-        """A leaf that has never moved may hold an infinity on purpose, as a mask does."""
+        """The weights that are not finite, if they have changed or a loss was not finite."""
         bad = set()
         for leaf in leaves.values():
             if leaf.is_finite:

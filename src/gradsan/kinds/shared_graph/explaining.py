@@ -141,7 +141,8 @@ def _reword_for_notebook(reuse: NamedReuse, result: Finding) -> None:
     first = reuse.earlier
     name = quoted(result.names)
     has_same_source = result.events[1].source == result.events[-1].source
-    if first.stack == reuse.scene.call.stack or (reuse.root_is_spent and has_same_source):
+    repeats_the_call = reuse.root_is_spent and has_same_source
+    if first.stack == reuse.scene.call.stack or repeats_the_call:
         result.message = f"this cell ran before, and its {first.api} used up the graph of {name}"
     else:
         result.message = f"{first.api} in an earlier cell used up the graph of {name}"
@@ -202,8 +203,8 @@ def recomputing(reuse: NamedReuse, name: str, also: Edits) -> Fix:
     step: Stack = ()
     if updates and updates[-1].site:
         step = (updates[-1].site,)
-    shared = {node.stack for node in reuse.old_graph if not node.leaf}
-    unshared = {node.stack for node in reuse.scene.graph.nodes if not node.leaf} - shared
+    shared = reuse.old_lines
+    unshared = {node.stack for node in reuse.new_ops} - shared
     repeat = second_pass.after_update(
         reuse.earlier.stack, step, reuse.scene.call.stack, shared, unshared
     )

@@ -5,6 +5,7 @@ import ast
 from gradsan.fix.edits import calls, flow, intents, reconnect
 from gradsan.fix.edits.intents import Edits
 from gradsan.kinds.common import cuts
+from gradsan.kinds.common.story import MOST_NAMES
 from gradsan.kinds.unreduced_parameter import deciding
 from gradsan.kinds.unreduced_parameter.deciding import Bypass, MissingGradient
 from gradsan.model.events import Call, Replica
@@ -19,7 +20,6 @@ from gradsan.source.excerpts import event
 
 _KIND = "unreduced-parameter"
 _SAME_GRADIENT = "All ranks then follow the same gradient."
-_MOST_NAMES = 5
 
 
 def waiting(failure: Unreduced, history: History) -> Finding:
@@ -32,7 +32,7 @@ def waiting(failure: Unreduced, history: History) -> Finding:
     names = [replica.names[leaf] for leaf in failure.leaves]
     listed = listing(f"`{name}`" for name in names)
     message = f"DDP waits on rank {replica.rank} for the gradient of {listed}: {reason}"
-    result = Finding(_KIND, message, "error", names[:_MOST_NAMES], events[-1].site, events=events)
+    result = Finding(_KIND, message, "error", names[:MOST_NAMES], events[-1].site, events=events)
     result.trigger = innermost(failure.stack)
     if missing.call:
         result.events.append(event("ran", innermost(missing.call.stack), missing.call.step))

@@ -118,6 +118,16 @@ class Reuse:
         return self.scene.graph.below(self.frontier)
 
     @cached_property
+    def new_ops(self) -> list[Node]:
+        """The nodes outside the old graph, other than leaves."""
+        old = set(self.old_graph)
+        return [node for node in self.scene.graph.nodes if node not in old and not node.leaf]
+
+    @property
+    def old_lines(self) -> set[Stack]:
+        return {node.stack for node in self.old_graph if not node.leaf}
+
+    @cached_property
     def sources(self) -> list[Leaf]:
         """The leaves that the reused value comes from."""
         return [node.leaf for node in self.old_graph if node.leaf]
@@ -158,7 +168,8 @@ class Reuse:
     def is_remade(self) -> bool:
         """Whether this step makes the value again, as it does a state and does not a constant."""
         history = self.scene.history
-        in_earlier_steps = [c.index for c in history.calls if c.step < self.scene.call.step]
+        step = self.scene.call.step
+        in_earlier_steps = [call.index for call in history.calls if call.step < step]
         step_began = max(in_earlier_steps, default=self.earlier.index)
         for node in self.frontier[:MOST_VALUES]:
             line_ran_again = history.last_made.get(self._in_this_step(node.stack), -1) > step_began

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from gradsan.fix.edits.values import Value, as_containers
 from gradsan.kinds.common.reuse.deciding import MOST_VALUES, Crossing, Reuse
+from gradsan.kinds.common.story import MOST_NAMES
 from gradsan.model.graph import Node
 from gradsan.model.holder import Holder
 from gradsan.model.site import Stack
 from gradsan.model.words import quoted
 from gradsan.source import naming, syntax
 
-_MOST_NAMES = 5
 _MOST_COUNTED_ITEMS = 100
 
 
@@ -56,7 +56,7 @@ class VariableRanking:
         names = [value.name for value in self.values()]
         for candidate in self._candidates(self._reuse.crossings[0]):
             names.append(candidate.value.name)
-        return list(dict.fromkeys(names))[:_MOST_NAMES]
+        return list(dict.fromkeys(names))[:MOST_NAMES]
 
     def _candidates(self, crossing: Crossing) -> list[Candidate]:
         """The variables that hold the crossing's value, or that it was assigned to, best first."""

@@ -91,7 +91,7 @@ def cause(reuse: Reuse) -> str:
     if _spans_notebook_cells(reuse):
         return "carried-state" if is_state else "shared-graph"
     is_same_line = reuse.earlier.stack == reuse.scene.call.stack
-    if is_same_line and (_goes_through_layers(reuse) or trains_peers(reuse)):
+    if is_same_line and _loops_over_parts_of_a_model(reuse):
         return "shared-graph"
     if reuse.is_left_over:
         return "computed-once"
@@ -133,6 +133,10 @@ def _spans_notebook_cells(reuse: Reuse) -> bool:
     return rounds <= 1
 
 
+def _loops_over_parts_of_a_model(reuse: Reuse) -> bool:
+    return _goes_through_layers(reuse) or trains_peers(reuse)
+
+
 def _goes_through_layers(reuse: Reuse) -> bool:
     """Whether the loop goes over layers, each with a loss of its own.
 
@@ -143,10 +147,7 @@ def _goes_through_layers(reuse: Reuse) -> bool:
     graph = reuse.scene.graph
     old = set(reuse.old_graph)
     lines = {node.stack for node in reuse.frontier}
-    remade = []
-    for node in graph.nodes:
-        if node.stack in lines and node not in old and not node.leaf:
-            remade.append(node)
+    remade = [node for node in reuse.new_ops if node.stack in lines]
     new_leaves = graph.leaves(remade, lambda node: node not in old)
     new_weights = {leaf.identity for leaf in new_leaves if leaf.is_parameter}
     return bool(new_weights) and new_weights.isdisjoint(reuse.source_ids)

@@ -89,7 +89,7 @@ class UnusedGraphs:
         pile = variable.graphs(rounds, unused=True)
         largeness = _largeness(variable, pile)
         # While a program trains, one snapshot is enough: no size would make the pile a suspicion.
-        if largeness > 1 or (_trains(seen) and not seen.in_eval_mode()):
+        if largeness > 1 or _is_training(seen):
             wait: float = _LONGEST_WAIT
         else:
             wait = min(max(1 / largeness, _SHORTEST_WAIT), _LONGEST_WAIT)
@@ -100,17 +100,18 @@ class UnusedGraphs:
         self, variable: HoldingVariable, piles: list[HeldGraphs], seen: Context
     ) -> list[Leak]:
         line = piles[0].newest.stack
-        piles = [pile for pile in piles if not (pile.holders and is_bounded(pile.holders[0]))]
+        piles = [pile for pile in piles if _may_grow_for_ever(pile)]
         if not piles or self._is_used(line):
             return []
         if line not in self._followed:
             self._followed[line] = FollowedPile(piles, variable.follow(), seen.in_eval_mode())
         followed = self._followed[line]
+        if _largeness(variable, piles[0]) <= 1:
+            return []
+        if _trains(seen) and not followed.in_eval_mode:
+            return []
         # A large pile is suspected at once: the program may be about to run out of memory.
-        is_large = _largeness(variable, piles[0]) > 1
-        if is_large and (followed.in_eval_mode or not _trains(seen)):
-            return self._report(line, followed, likely=followed.in_eval_mode)
-        return []
+        return self._report(line, followed, likely=followed.in_eval_mode)
 
     def note_uses(self) -> None:
         for line, followed in list(self._followed.items()):
@@ -144,6 +145,14 @@ class UnusedGraphs:
         if not followed.piles[0].holders:
             leak.kept_by = "unknown"
         return [leak]
+
+
+def _may_grow_for_ever(pile: HeldGraphs) -> bool:
+    return not pile.holders or not is_bounded(pile.holders[0])
+
+
+def _is_training(seen: Context) -> bool:
+    return _trains(seen) and not seen.in_eval_mode()
 
 
 def _trains(seen: Context) -> bool:

@@ -94,7 +94,8 @@ class OrderChecker:
             waited_in_vain = not tally.steps and len(self._extra_steps) >= LONGEST_ACCUMULATION
             if tally.is_reported or waited_in_vain:
                 continue
-            if tally.is_suspect or (self.grads.discarded[optimizer] and not tally.sound_steps):
+            only_discards = self.grads.discarded[optimizer] and not tally.sound_steps
+            if tally.is_suspect or only_discards:
                 needs_trace = True
             if tally.steps < 2 and optimizer != BY_HAND:
                 needs_walk = True

@@ -105,7 +105,8 @@ class GradTracker:
 
     def call_begins(self, call: Call, seen: Context) -> None:
         fills_grads = call.accumulates and not call.nested
-        is_gap = call.index != self._next_call or (fills_grads and not call.was_walked)
+        fills_unseen = fills_grads and not call.was_walked
+        is_gap = call.index != self._next_call or fills_unseen
         if is_gap or len(self.followed_by) > _MOST_CALLS:
             self._reset(call.index + 1)
         self._next_call = call.index + 1
@@ -167,7 +168,9 @@ class GradTracker:
         # A program that writes to a cleared or used .grad manages that gradient itself.
         was_cleared = self._cleared_by.pop(event.leaf, None)
         contents = self._contents.get(event.leaf)
-        if contents and (was_cleared or contents.is_used_up):
+        if contents is None:
+            return
+        if was_cleared or contents.is_used_up:
             self._stop_tracking(event.leaf)
 
     def _stop_tracking(self, leaf: int) -> None:

@@ -72,12 +72,10 @@ class RoleInLoss:
             results = [node for node in self._graph.inputs_of(user) if node in self._after_trained]
             if not results:
                 continue
+            if user.op in _MATRIX_PRODUCTS:
+                return True
             leaf = self._leaves[0]
-            if (
-                user.op in _MATRIX_PRODUCTS
-                or losses.is_scalar(leaf)
-                or results[0].shape != leaf.shape
-            ):
+            if losses.is_scalar(leaf) or results[0].shape != leaf.shape:
                 return True
         return False
 
@@ -96,7 +94,8 @@ def judge(
     if role.only_starts_a_sum:
         return None
     fault = Fault(group, "idle", role.users[0].stack if role.users else ())
-    if group.is_hidden or (inventory.has_orphans and not group.has_trained):
+    replaces_orphans = inventory.has_orphans and not group.has_trained
+    if group.is_hidden or replaces_orphans:
         return fault
     if _may_be_intended(group, inventory, role, detached_into_loss):
         return None

@@ -93,9 +93,11 @@ class Inventory:
     def trained(self) -> set[int]:
         trained = set()
         for leaf in self.leaves.values():
+            if not leaf.requires_grad:
+                continue
             # A leaf that cannot be looked at, such as a sharded one, counts if its optimizer steps.
             is_presumed = leaf.changed is None and leaf.optimizers & self.history.stepping
-            if leaf.requires_grad and (leaf.changed or is_presumed):
+            if leaf.changed or is_presumed:
                 trained.add(leaf.identity)
         return trained
 

@@ -46,7 +46,8 @@ def _cut_before_loss(
     likeliest = min(candidates, key=rank)
     trained = inventory.trained
     optimizer_works = any(inventory.leaves[leaf].optimizers & optimizers for leaf in trained)
-    if (optimizer_works or group.has_trained) and _may_be_intended(group, likeliest):
+    has_learned_something = optimizer_works or group.has_trained
+    if has_learned_something and _may_be_intended(group, likeliest):
         return None
     return Fault(group, "cut off", likeliest.cut.stack, likeliest.cut)
 
