@@ -6,14 +6,16 @@ NOT_LINUX = --exclude sandbox/linux
 DEVICE = cuda
 JOBS = 8
 
-.PHONY: demo test lint docs test-gpu test-hook test-oldest test-versions picture
+.PHONY: demo test lint docs test-gpu test-hook test-oldest test-versions environments picture
 
 # The example fails on purpose, with status 1.
 demo: .venv/.base
 	$(BIN)/gradsan run examples/forecast.py; test $$? = 1
 
+# Where Python may not write bytecode, each process of the tests would compile gradsan again.
 test: .venv/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -24,12 +26,10 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # torch 2.14.1 has the node creation hook, which stands in for anomaly mode if that stops working.
-test-hook:
-	$(PYTHON) -m venv .venv-hook
-	.venv-hook/bin/python $(PIP) --no-compile torch==2.14.1 -e '.[test]'
-	.venv-hook/bin/pytest -n auto tests/test_contract.py tests/test_recorder.py tests/test_repeats.py \
-		tests/test_devices.py tests/test_second_backward.py tests/test_trace.py tests/test_custom_backward.py \
-		tests/test_late_faults.py
+test-hook: .venv-hook/.ready
+	.venv-hook/bin/pytest -n auto --dist worksteal tests/test_contract.py tests/test_recorder.py \
+		tests/test_repeats.py tests/test_devices.py tests/test_second_backward.py tests/test_trace.py \
+		tests/test_custom_backward.py tests/test_late_faults.py
 
 # It installs nothing: $(PYTHON) needs torch, numpy, pytest, pytest-xdist and gradsan's dependencies.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -50,6 +50,10 @@ test-oldest:
 test-versions:
 	$(PYTHON) tools/test_versions.py
 
+# What test-hook and test-oldest download, so that CI can fetch it beside the other tests.
+environments: .venv-hook/.ready
+	$(PYTHON) tools/test_versions.py --install-only oldest
+
 picture: .venv/.dev
 	$(BIN)/python tools/pictures.py
 
@@ -60,4 +64,11 @@ picture: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(BIN)/python $(PIP) -e '.[dev]'
+	touch $@
+
+# Only the part of torch that gets imported is compiled.
+.venv-hook/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-hook
+	.venv-hook/bin/python $(PIP) --no-compile torch==2.14.1 -e '.[test]'
+	PYTHONDONTWRITEBYTECODE= .venv-hook/bin/python -c 'import hypothesis, libcst, pytest, torch._dynamo'
 	touch $@

@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import os
 import shutil
 import sys
@@ -26,8 +25,7 @@ def pytest_runtest_setup(item):
     for name in [name for name in sys.modules if name.startswith("test_")]:
         del sys.modules[name]
     sys.modules[item.module.__name__] = item.module
-    gc.collect()
-    gc.freeze()
+    support.freeze_heap()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Ways to run programs: in this process under watch(), or for real through the command line."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -33,6 +34,12 @@ def all_warnings():
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         yield seen
+
+
+def freeze_heap():
+    """From now on neither the collector nor gradsan's scans go through the objects that exist already."""
+    gc.collect()
+    gc.freeze()
 
 
 def here():

@@ -1,6 +1,5 @@
 """The engine against PyTorch, on random graphs and real models."""
 
-import gc
 import random
 
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import gradsan
+import support
 from gradsan.compat import ignoring_warnings
 from graphs import all_nodes, build
 
@@ -91,7 +91,7 @@ def test_plan_agrees_on_order_frees_fills_and_failure(source):
 @on_models
 @given(source=sources)
 def test_steps_give_pytorchs_gradients_bit_for_bit(source, create_graph):
-    gc.freeze()  # steps() goes through every object, and hypothesis makes many
+    support.freeze_heap()  # steps() goes through every object, and hypothesis makes many
     leaves, values = build(source)
     outputs = [values[-1], values[len(values) // 2].sum()]
     seeds = [torch.randn_like(outputs[0]), None]

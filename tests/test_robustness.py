@@ -65,8 +65,8 @@ BUSY = """
         print(str(error)[:30], loss.grad)
     print(layer.weight.tolist())
 """
-SIZES = [{"pile": 1, "steps": 4}, {"pile": 1, "steps": 20}, {"pile": 99, "steps": 130}]
-"""To save time, each callback fails in the shortest of these runs that calls it."""
+SIZES = [{"pile": 1, "steps": 4}, {"pile": 99, "steps": 130}]
+"""To save time, each callback fails in the first of these runs that calls it."""
 
 
 def callbacks():
@@ -107,12 +107,11 @@ GUARDS = {
 
 def called_in(path, nan):
     codes = set()
-    sys.setprofile(lambda frame, event, argument: codes.add(frame.f_code))
-    try:
-        with gradsan.watch(nan=nan):
-            support.execute(path)
-    finally:
-        sys.setprofile(None)
+    previous = sys.gettrace()
+    with gradsan.watch(nan=nan):
+        sys.settrace(lambda frame, event, argument: codes.add(frame.f_code))
+        support.execute(path)
+        sys.settrace(previous)
     return {(owner, name) for owner, name in callbacks() if inspect.unwrap(vars(owner)[name]).__code__ in codes}
 
 
@@ -120,6 +119,7 @@ def failing_run(path, method, nan):
     """Gives the program's outcome, gradsan's notices, and how often the method failed."""
     trace, hits = failing_inside(method)
     previous = sys.gettrace()
+    support.freeze_heap()
     with gradsan.watch(nan=nan) as watch:
         sys.settrace(trace)
         outcome = support.execute(path)

@@ -3,6 +3,7 @@
 Old versions are conda-forge's small CPU builds, so this needs micromamba. Each environment is kept in .venv-NAME.
 """
 
+import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -29,20 +30,39 @@ TESTS = [
     *(f"tests/test_{name}.py" for name in CORE + FIXING),
     "tests/test_cases.py::test_the_findings_are_the_known_answer",
 ]
+SAY_VERSIONS = "import sys, torch; print('torch', torch.__version__, 'on Python', sys.version.split()[0])"
+
+
+def succeeds(*command):
+    return subprocess.run(command, cwd=ROOT).returncode == 0
+
+
+def python_of(name):
+    return ROOT / f".venv-{name}" / "bin" / "python"
+
+
+def installs(name):
+    packages, requirements = MATRIX[name]
+    python = python_of(name)
+    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", python.parents[1], "--channel", "conda-forge"]
+    if not python.exists() and not succeeds(*create, "pip", *packages):
+        return False
+    if not succeeds(python, "-m", "pip", "install", "--quiet", "-e", ".", *requirements):
+        return False
+    return succeeds(python, "-m", "compileall", "-q", "src")
 
 
 def passes(name):
-    (packages, requirements), folder = MATRIX[name], ROOT / f".venv-{name}"
-    python = folder / "bin" / "python"
-    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", folder, "--channel", "conda-forge", "pip"]
-    commands = [
-        *[[*create, *packages]] * (not python.exists()),
-        [python, "-m", "pip", "install", "--quiet", "-e", ".", *requirements],
-        [python, "-c", "import sys, torch; print('torch', torch.__version__, 'on Python', sys.version.split()[0])"],
-        [python, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-n", "auto", *TESTS],
-    ]
-    return all(subprocess.run(command, cwd=ROOT).returncode == 0 for command in commands)
+    python = python_of(name)
+    if not (installs(name) and succeeds(python, "-c", SAY_VERSIONS)):
+        return False
+    return succeeds(python, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-n", "auto", *TESTS)
 
 
-if failed := [name for name in sys.argv[1:] or MATRIX if not passes(name)]:
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", default=list(MATRIX), metavar="NAME")
+parser.add_argument("--install-only", action="store_true", help="make the environments, and run no test")
+options = parser.parse_args()
+check = installs if options.install_only else passes
+if failed := [name for name in options.names if not check(name)]:
     sys.exit(f"failed: {', '.join(failed)}")
