@@ -1,1 +1,1 @@
-"""From a finding to an edit: what to change, how to write it, and the search for edits that a trial confirms."""
+"""From a finding to an edit: what to change, how to write it, and which edits a trial confirms."""

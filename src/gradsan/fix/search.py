@@ -12,8 +12,9 @@ from gradsan.model.run import Comparison, EditedFiles, Run
 MOST_ROUNDS = 12
 MOST_TRIALS = 40
 Identity = tuple[object, ...]
+"""What stays the same about a finding when edits move lines."""
 FixKey = tuple[str, int]
-"""Its kind, and which of that kind it is. Its words may have line numbers in them, which edits change."""
+"""A fix's kind, and its number among those of that kind. Its words may change as lines move."""
 
 
 class Runner(Protocol):
@@ -28,6 +29,8 @@ class Baseline(Protocol):
 
 @dataclass(frozen=True)
 class Mend:
+    """A fix whose edit has been applied for a finding."""
+
     finding: Finding
     fix: Fix
     identity: Identity
@@ -45,7 +48,7 @@ class State:
 
     @property
     def findings(self) -> dict[Identity, Finding]:
-        """By what stays the same when edits move lines."""
+        """Latest first, so that the earliest of several with one identity is the one kept."""
         return {self.identity(finding): finding for finding in reversed(self.run.report.findings)}
 
     def identity(self, finding: Finding) -> Identity:
@@ -64,133 +67,124 @@ class Search:
     rivals: list[tuple[Finding, State]] = field(default_factory=list)
     """Checked edits that the user may have meant instead."""
     rejected: dict[Identity, dict[FixKey, str]] = field(default_factory=dict)
-    """For each finding, the fixes whose edits were tried and failed, each with why its best edit did."""
-    _objections: list[str] = field(default_factory=list)
+    """For each finding, the fixes that failed their trials, each with the first reason."""
+    _reasons: list[str] = field(default_factory=list)
 
     def mend_all(self, state: State) -> State:
         for wanted in reversed(state.findings):
             if wanted in state.findings:
-                state = self._mend(state, wanted) or state
+                state = self._apply_best_fix(state, wanted) or state
         return state
 
     def left_over(self, state: State) -> list[Finding]:
-        """The findings that no edit has mended. A fix that was rejected is no longer advice, and a note says why."""
-        left = []
+        """The findings that remain. A rejected fix is no longer advice, and a note says why."""
+        remaining = []
         for finding in state.run.report.findings:
             rejected = self.rejected.get(state.identity(finding), {})
-            advice, notes = [], []
+            advice = []
+            notes = []
             for fix in finding.fixes:
-                if objection := rejected.get(_key(finding, fix)):
-                    notes.append(
-                        f'An edit for "{fix.summary.rstrip(".")}" was tried and rejected: {objection}.'
-                    )
+                if reason := rejected.get(_key(finding, fix)):
+                    summary = fix.summary.rstrip(".")
+                    notes.append(f'An edit for "{summary}" was tried and rejected: {reason}.')
                 else:
                     advice.append(replace(fix, patches=[]))
-            left.append(replace(finding, fixes=advice, notes=notes + finding.notes))
-        return left
+            remaining.append(replace(finding, fixes=advice, notes=notes + finding.notes))
+        return remaining
 
-    def _reject(self, objection: str) -> None:
-        self._objections.append(objection)
-        self.say(f"  rejected: {objection}")
+    def _reject(self, reason: str) -> None:
+        self._reasons.append(reason)
+        self.say(f"  rejected: {reason}")
 
     def _ranked(self, finding: Finding) -> list[Fix]:
         return sorted(finding.fixes, key=lambda fix: fix.kind not in self.prefer)
 
-    def _mend(self, state: State, wanted: Identity) -> State | None:
-        baseline, finding = (
-            self.baseline_of(state.workspace.edited, state.run),
-            state.findings[wanted],
-        )
-        for fix in (ranked := self._ranked(finding)):
-            if result := self._checked(state, wanted, fix, baseline):
-                for rival in ranked[ranked.index(fix) + 1 :] if fix.kind not in self.prefer else ():
-                    if rival.rival and (other := self._checked(state, wanted, rival, baseline)):
-                        self.rivals.append(
-                            (finding, replace(other, mended=other.mended[len(state.mended) :]))
-                        )
-                return result
+    def _apply_best_fix(self, state: State, wanted: Identity) -> State | None:
+        """Takes the first fix that passes. Unless the user chose it, its rivals are tried too."""
+        baseline = self.baseline_of(state.workspace.edited, state.run)
+        finding = state.findings[wanted]
+        ranked = self._ranked(finding)
+        for position, fix in enumerate(ranked):
+            result = self._check_fix(state, wanted, fix, baseline)
+            if result is None:
+                continue
+            if fix.kind not in self.prefer:
+                self._check_rivals(state, wanted, ranked[position + 1 :], baseline)
+            return result
         return None
 
-    def _checked(
+    def _check_rivals(
+        self, state: State, wanted: Identity, fixes: list[Fix], baseline: Baseline
+    ) -> None:
+        for fix in fixes:
+            if fix.rival and (result := self._check_fix(state, wanted, fix, baseline)):
+                added = result.mended[len(state.mended) :]
+                self.rivals.append((state.findings[wanted], replace(result, mended=added)))
+
+    def _check_fix(
         self, start: State, wanted: Identity, fix: Fix, baseline: Baseline
     ) -> State | None:
-        def check(result: State) -> State | None:
-            changes = max(
-                (mend.fix.changes or CHANGES[-1] for mend in result.mended[len(start.mended) :]),
-                key=CHANGES.index,
-            )
-            comparison = baseline.check(result.run, changes, result.workspace.edited)
-            if comparison.objection:
-                self._reject(comparison.objection)
-                return None
-            self.say(
-                f"  passed, after {result.run.step} steps" if result.run.step > 1 else "  passed"
-            )
-            last = replace(result.mended[-1], compared=tuple(comparison.lines))
-            return replace(result, mended=(*result.mended[:-1], last))
-
-        self._objections.clear()
-        result = self._try(start, start, wanted, fix, check)
-        if result is None and self._objections:
-            self.rejected.setdefault(wanted, {})[_key(start.findings[wanted], fix)] = (
-                self._objections[0]
-            )
+        self._reasons.clear()
+        result = self._try_patches(start, start, wanted, fix, baseline)
+        if result is None and self._reasons:
+            key = _key(start.findings[wanted], fix)
+            self.rejected.setdefault(wanted, {})[key] = self._reasons[0]
         return result
 
-    def _try(
-        self,
-        start: State,
-        state: State,
-        wanted: Identity,
-        fix: Fix,
-        check: Callable[[State], State | None],
+    def _try_patches(
+        self, start: State, state: State, wanted: Identity, fix: Fix, baseline: Baseline
     ) -> State | None:
-        """Also mends what shows up behind the finding, since `start`."""
+        """Runs a trial of each patch, and goes on to any finding that is new since `start`."""
         finding = state.findings[wanted]
+        # A finding that was not certain, or has no step, is only known to be gone once the trial
+        # gets as far as the last run did.
+        past = state.run.step
+        if finding.step and finding.cause in state.run.certain:
+            past = finding.step
+        site = finding.origin or finding.trigger
         for patch in fix.patches:
             if self.trials >= MOST_TRIALS:
                 return None
             self.trials += 1
-            self.say(
-                f"trial {self.trials}: {fix.kind} for {finding.kind} at {finding.origin or finding.trigger}"
-            )
-            # What was not certain, or has no step, is only known to be gone where the last run ended.
-            past = (
-                finding.step
-                if finding.step and finding.cause in state.run.certain
-                else state.run.step
-            )
+            self.say(f"trial {self.trials}: {fix.kind} for {finding.kind} at {site}")
             workspace = state.workspace.with_patch(patch)
             run = self.runner.run(workspace.edited, past, state.run.step)
             result = State(workspace, run, (*state.mended, Mend(finding, fix, wanted)))
-            if any(
-                mend.identity in result.findings for mend in result.mended
-            ) and not _has_moved_on(result):
+            if _finding_persists(result):
                 self._reject("the finding is still there")
-            elif objection := unusable(start.run, run, past):
-                self._reject(objection)
-            elif done := self._finish(start, result, check):
+            elif reason := unusable(start.run, run, past):
+                self._reject(reason)
+            elif done := self._fix_new_findings(start, result, baseline):
                 return done
         return None
 
-    def _finish(
-        self, start: State, state: State, check: Callable[[State], State | None]
-    ) -> State | None:
-        mended = {mend.identity for mend in state.mended}
-        new = [
-            key for key in reversed(state.findings) if key not in start.findings or key in mended
-        ]
+    def _fix_new_findings(self, start: State, state: State, baseline: Baseline) -> State | None:
+        fixed = {applied.identity for applied in state.mended}
+        new = [key for key in reversed(state.findings) if key not in start.findings or key in fixed]
         if not new:
-            return check(state)
+            return self._compare(start, state, baseline)
         finding = state.findings[new[0]]
         self.say(f"  behind it: {finding.kind}: {finding.message}")
-        for fix in (
-            self._ranked(finding) if len(state.mended) - len(start.mended) < MOST_ROUNDS else ()
-        ):
-            if done := self._try(start, state, new[0], fix, check):
-                return done
+        if len(state.mended) - len(start.mended) < MOST_ROUNDS:
+            for fix in self._ranked(finding):
+                if done := self._try_patches(start, state, new[0], fix, baseline):
+                    return done
         self._reject(f"it leads to a finding, {finding.kind}, that has no checked edit")
         return None
+
+    def _compare(self, start: State, result: State, baseline: Baseline) -> State | None:
+        """Checks that the edits since `start` changed no more than the boldest of them declared."""
+        added = result.mended[len(start.mended) :]
+        declared = [applied.fix.changes or CHANGES[-1] for applied in added]
+        changes = max(declared, key=CHANGES.index)
+        comparison = baseline.check(result.run, changes, result.workspace.edited)
+        if comparison.objection:
+            self._reject(comparison.objection)
+            return None
+        steps = result.run.step
+        self.say(f"  passed, after {steps} steps" if steps > 1 else "  passed")
+        last = replace(result.mended[-1], compared=tuple(comparison.lines))
+        return replace(result, mended=(*result.mended[:-1], last))
 
 
 def _key(finding: Finding, fix: Fix) -> FixKey:
@@ -198,12 +192,18 @@ def _key(finding: Finding, fix: Fix) -> FixKey:
     return fix.kind, alike.index(fix)
 
 
-def _has_moved_on(after: State) -> bool:
-    """Whether the line that was mended is now at fault for another variable, as a line with two calls may be."""
-    *earlier, last = after.mended
-    again = after.findings.get(last.identity)
-    named = [mend.finding.names[:1] for mend in after.mended if mend.identity == last.identity]
-    others_gone = all(
-        mend.identity == last.identity or mend.identity not in after.findings for mend in earlier
-    )
-    return again is not None and others_gone and again.names[:1] not in named
+def _finding_persists(state: State) -> bool:
+    """Whether a finding that was edited for is still there.
+
+    The last one's line may now be at fault for another variable, as a line with two calls can be.
+    That counts as a new finding.
+    """
+    findings = state.findings
+    last = state.mended[-1]
+    for applied in state.mended:
+        again = findings.get(applied.identity)
+        if again is None:
+            continue
+        if applied.identity != last.identity or again.names[:1] == applied.finding.names[:1]:
+            return True
+    return False

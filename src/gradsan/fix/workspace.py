@@ -5,7 +5,7 @@ import io
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,13 +19,14 @@ from gradsan.source import files
 
 @dataclass(frozen=True)
 class Workspace:
-    """Both by real path."""
+    """The contents of the edited files before and after, by real path."""
 
     original: dict[str, bytes] = field(default_factory=dict)
     edited: dict[str, bytes] = field(default_factory=dict)
 
     def with_patch(self, patch: Patch) -> "Workspace":
-        original, edited = dict(self.original), dict(self.edited)
+        original = dict(self.original)
+        edited = dict(self.edited)
         for file, digest in patch.digests.items():
             path = os.path.realpath(file)
             if path not in original:
@@ -33,22 +34,21 @@ class Workspace:
             text, encoding = files.decode(edited[path])
             if files.digest(text) != digest:
                 raise _changed(path)
-            edited[path] = apply(text, [edit for edit in patch.edits if edit.file == file]).encode(
-                encoding
-            )
+            edits = [edit for edit in patch.edits if edit.file == file]
+            edited[path] = apply(text, edits).encode(encoding)
         return Workspace(original, edited)
 
     def original_line(self, file: str, line: int) -> int:
         """Where a line of the edited text was before. A new line counts as the one above it."""
-        if (path := os.path.realpath(file)) not in self.edited:
+        path = os.path.realpath(file)
+        if path not in self.edited:
             return line
-        old, new = (
-            [row.strip() for row in texts[path].splitlines()]
-            for texts in (self.original, self.edited)
-        )
-        for _, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-            if k < line <= m:
-                return min(i + line - k, j)
+        old = [row.strip() for row in self.original[path].splitlines()]
+        new = [row.strip() for row in self.edited[path].splitlines()]
+        matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+        for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+            if new_start < line <= new_end:
+                return min(old_start + line - new_start, old_end)
         return line
 
     @property
@@ -60,43 +60,48 @@ class Workspace:
         rows: list[bytes] = []
         for path, data in sorted(self.edited.items()):
             name = os.fsencode(Path(path).relative_to(self.root).as_posix())
-            name += b"\t" * (b" " in name)  # as git marks the end of such a name
-            old, new = io.BytesIO(self.original[path]).readlines(), io.BytesIO(data).readlines()
-            rows += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
-        return b"".join(
-            row if row.endswith(b"\n") else row + b"\n\\ No newline at end of file\n"
-            for row in rows
-        )
+            if b" " in name:
+                name += b"\t"  # as git marks the end of such a name
+            old = io.BytesIO(self.original[path]).readlines()
+            new = io.BytesIO(data).readlines()
+            for row in difflib.diff_bytes(
+                difflib.unified_diff, old, new, b"a/" + name, b"b/" + name
+            ):
+                rows.append(row)
+                if not row.endswith(b"\n"):
+                    rows.append(b"\n\\ No newline at end of file\n")
+        return b"".join(rows)
 
     def write(self) -> None:
-        """All files or none."""
+        """Writes all files or none."""
         with _uninterrupted(), ExitStack() as cleanup:
             try:
-                new = {
-                    path: _stage(cleanup, path, data, "new") for path, data in self.edited.items()
-                }
-                old = {
-                    path: _stage(cleanup, path, data, "old") for path, data in self.original.items()
-                }
-                for path, data in self.original.items():
-                    if _read(path) != data:
-                        raise _changed(path)
-                with ExitStack() as undo:
-                    for path, staged in new.items():
-                        undo.callback(_restore, old[path], path, self.original[path])
-                        storage.put(staged, path)
-                    undo.pop_all()
+                self._replace_files(cleanup)
             except OSError as error:
-                raise UsageError(
-                    f"cannot write the fix ({error.strerror}), so no file was changed"
-                ) from None
+                message = f"cannot write the fix ({error.strerror}), so no file was changed"
+                raise UsageError(message) from None
+
+    def _replace_files(self, cleanup: ExitStack) -> None:
+        new = _stage(cleanup, self.edited, "new")
+        old = _stage(cleanup, self.original, "old")
+        for path, data in self.original.items():
+            if _read(path) != data:
+                raise _changed(path)
+        with ExitStack() as undo:
+            for path, staged in new.items():
+                undo.callback(_restore, old[path], path, self.original[path])
+                storage.put(staged, path)
+            undo.pop_all()
 
 
-def _stage(cleanup: ExitStack, path: str, data: bytes, label: str) -> str:
-    if not os.access(path, os.W_OK):
-        raise UsageError(f"{short_path(path)} is read-only or gone, so no file was changed")
-    staged = storage.stage(path, data, label)
-    cleanup.callback(Path(staged).unlink, missing_ok=True)
+def _stage(cleanup: ExitStack, contents: dict[str, bytes], label: str) -> dict[str, str]:
+    """Writes each file's contents beside it, and gives the names of those copies."""
+    staged = {}
+    for path, data in contents.items():
+        if not os.access(path, os.W_OK):
+            raise UsageError(f"{short_path(path)} is read-only or gone, so no file was changed")
+        staged[path] = storage.stage(path, data, label)
+        cleanup.callback(Path(staged[path]).unlink, missing_ok=True)
     return staged
 
 
@@ -120,19 +125,17 @@ def _changed(path: str) -> UsageError:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Signals wait until the end."""
+    """Holds back the signals that end a program, and raises the first of them afterwards."""
     waiting: list[int] = []
-    numbers = [
-        getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-    ]
-    previous = {
-        number: signal.signal(number, lambda number, _: waiting.append(number))
-        for number in numbers
-    }
+    previous = {}
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            number = getattr(signal, name)
+            previous[number] = signal.signal(number, lambda received, _: waiting.append(received))
     try:
         yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        with suppress(IndexError):
+        if waiting:
             signal.raise_signal(waiting[0])

@@ -5,119 +5,45 @@ from collections.abc import Sequence
 
 from gradsan.source import naming, syntax
 
-_PURE = frozenset(
-    {
-        "detach",
-        "clone",
-        "contiguous",
-        "cpu",
-        "float",
-        "double",
-        "item",
-        "size",
-        "dim",
-        "numel",
-        "t",
-        "transpose",
-    }
-    | {
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "mean",
-        "abs",
-        "pow",
-        "square",
-        "sqrt",
-        "exp",
-    }
-    | {
-        "stack",
-        "cat",
-        "zeros",
-        "ones",
-        "full",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "is_tensor",
-        "no_grad",
-    }
-    | {"parameters", "Parameter", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
-    | {"items", "keys", "values", "type", "hasattr", "isinstance", "len", "range", "int"}
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_PURE = _names(
+    "detach clone contiguous cpu float double item size dim numel t transpose"
+    " view reshape flatten squeeze unsqueeze permute mean abs pow square sqrt exp"
+    " stack cat zeros ones full zeros_like ones_like full_like is_tensor no_grad"
+    " parameters Parameter ModuleList ModuleDict ParameterList ParameterDict"
+    " items keys values type hasattr isinstance len range int"
 )
-_READ_TO_THE_END = frozenset({"list", "tuple", "dict", "sum", "deque", "_make"})
-"""They are pure unless they are given an iterator, which they use up."""
-_ADVANCING = frozenset(
-    {
-        "next",
-        "__next__",
-        "send",
-        "pop",
-        "popleft",
-        "popitem",
-        "read",
-        "readline",
-        "recv",
-        "get_nowait",
-        "input",
-    }
-    | {"step", "backward", "manual_backward", "zero_grad"}
+_CONSUMING = _names("list tuple dict sum deque _make")
+"""Calls that are pure unless they are given an iterator, which they use up."""
+_ADVANCING = _names(
+    "next __next__ send pop popleft popitem read readline recv get_nowait input"
+    " step backward manual_backward zero_grad"
 )
-_CHANGING = syntax.STORING_METHODS - {"add"} | {"clear", "remove", "write", "load_state_dict"}
-"""A set's add() is left out: a second call changes nothing, and a tensor has a pure method of that name."""
-_Fresh = (
-    ast.Call
-    | ast.BinOp
-    | ast.UnaryOp
-    | ast.Constant
-    | ast.List
-    | ast.Dict
-    | ast.Set
-    | syntax.Comprehension
+"""Calls that take the next item of something, or move the training on."""
+_MUTATING = (syntax.STORING_METHODS - {"add"}) | _names("clear remove write load_state_dict")
+"""add() is left out: on a set a second call changes nothing, and on a tensor it is pure."""
+_ALIASING = _names(
+    "view view_as reshape detach t T transpose permute squeeze unsqueeze flatten"
+    " narrow select diagonal expand chunk split unbind contiguous to float cpu"
 )
-_ALIASING = frozenset(
-    {
-        "view",
-        "view_as",
-        "reshape",
-        "detach",
-        "t",
-        "T",
-        "transpose",
-        "permute",
-        "squeeze",
-        "unsqueeze",
-        "flatten",
-    }
-    | {
-        "narrow",
-        "select",
-        "diagonal",
-        "expand",
-        "chunk",
-        "split",
-        "unbind",
-        "contiguous",
-        "to",
-        "float",
-        "cpu",
-    }
-)
+"""Methods and attributes whose result may share the tensor's memory."""
+_Display = ast.List | ast.Dict | ast.Set | syntax.Comprehension
+_Fresh = ast.Call | ast.BinOp | ast.UnaryOp | ast.Constant | _Display
+"""Expressions that give a new object."""
 
 
 def may_have_effect(node: ast.AST) -> bool:
-    """Of the node itself, without its operands. Any call may, unless it is known not to."""
+    """Judges the node itself, without its operands. Any call may, unless it is known not to."""
     if isinstance(node, ast.Call):
         return not _is_pure(node)
     if isinstance(node, ast.Subscript):
         return not isinstance(node.ctx, ast.Load)
-    if isinstance(node, ast.Assign) and isinstance(
-        node.value, ast.BinOp
-    ):  # `x = 0.9 * x` is `x *= 0.9`
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        # `x = 0.9 * x` has the effect of `x *= 0.9`.
         return ast.unparse(node.targets[0]) in map(ast.unparse, ast.walk(node.value))
     return isinstance(node, ast.AugAssign | ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom)
 
@@ -125,10 +51,10 @@ def may_have_effect(node: ast.AST) -> bool:
 def _is_pure(call: ast.Call) -> bool:
     if syntax.keyword(call, "out") or syntax.keyword(call, "inplace"):
         return False
-    if syntax.calls(call, *_READ_TO_THE_END):
-        if not call.args or isinstance(
-            call.args[0], ast.List | ast.Tuple | ast.Constant | syntax.Comprehension
-        ):
+    if syntax.calls(call, *_CONSUMING):
+        if not call.args:
+            return True
+        if isinstance(call.args[0], ast.List | ast.Tuple | ast.Constant | syntax.Comprehension):
             return True
         return syntax.calls(call.args[0], *_PURE)
     return syntax.calls(call, *_PURE) or ast.unparse(call.func).endswith("dataclasses.replace")
@@ -139,58 +65,64 @@ def is_in_place_method(name: str) -> bool:
 
 
 def written_by(node: ast.AST) -> ast.expr | None:
-    """How the code of a write spells its target."""
-    if isinstance(node, ast.AugAssign):
-        return node.target
-    if isinstance(node, ast.Assign):
-        return next(
-            (t.value for t in syntax.flatten(node.targets) if isinstance(t, ast.Subscript)), None
-        )
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        return node.value
-    if not isinstance(node, ast.Call):
-        return None
-    name, in_place = syntax.identifier(node), syntax.keyword(node, "inplace")
-    if out := syntax.keyword(node, "out"):
+    """The expression for the tensor that the node writes into, if it is a write."""
+    match node:
+        case ast.AugAssign():
+            return node.target
+        case ast.Assign():
+            for target in syntax.flatten(node.targets):
+                if isinstance(target, ast.Subscript):
+                    return target.value
+        case ast.Subscript(ctx=ast.Store()):
+            return node.value
+        case ast.Call():
+            return _written_by_call(node)
+    return None
+
+
+def _written_by_call(call: ast.Call) -> ast.expr | None:
+    if out := syntax.keyword(call, "out"):
         return out.value
+    name = syntax.identifier(call)
     if name == "load_state_dict" or is_in_place_method(name):
-        is_method = isinstance(node.func, ast.Attribute) and not naming.is_module(node.func.value)
-        return (
-            node.func.value
-            if is_method and isinstance(node.func, ast.Attribute)
-            else next(iter(node.args), None)
-        )
-    return (
-        next(iter(node.args), None) if in_place and ast.unparse(in_place.value) != "False" else None
-    )
+        receiver = syntax.receiver(call)
+        if receiver and not naming.is_module(receiver):
+            return receiver
+        return syntax.first_argument(call)
+    in_place = syntax.keyword(call, "inplace")
+    if in_place and ast.unparse(in_place.value) != "False":
+        return syntax.first_argument(call)
+    return None
 
 
 def base(node: ast.expr) -> ast.expr:
     """`x` for `x[0].view(-1).add_(1)`."""
     while True:
-        name = syntax.identifier(node)
-        if isinstance(node, ast.Subscript) or (
-            isinstance(node, ast.Attribute) and name in _ALIASING
-        ):
-            node = node.value
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            if name not in _ALIASING and not name.endswith("_"):
+        match node:
+            case ast.Subscript(value=inner):
+                node = inner
+            case ast.Attribute(inner, name) if name in _ALIASING:
+                node = inner
+            case ast.Call(ast.Attribute(inner, name)) if name in _ALIASING or name.endswith("_"):
+                node = inner
+            case _:
                 return node
-            node = node.func.value
-        else:
-            return node
 
 
 def can_run_again(nodes: Sequence[ast.AST]) -> bool:
-    """Whether code, given as all its nodes, takes no step, uses nothing up, and writes only into what it makes."""
-    own = _made_by(nodes)
+    """Whether code takes no step, uses nothing up, and writes only into what it makes.
+
+    `nodes` are all the nodes of that code.
+    """
+    made = _made_by(nodes)
     for node in nodes:
         if _advances(node, set()):
             return False
-        if (target := _changed_by(node)) is None:
+        target = _changed_by(node)
+        if target is None:
             continue
         changed = base(target)
-        if not isinstance(changed, _Fresh) and ast.unparse(changed) not in own:
+        if not isinstance(changed, _Fresh) and ast.unparse(changed) not in made:
             return False
     return True
 
@@ -209,21 +141,21 @@ def _made_by(nodes: Sequence[ast.AST]) -> set[str]:
 
 
 def _changed_by(node: ast.AST) -> ast.expr | None:
-    if isinstance(node, ast.Assign):
-        return None  # its targets are nodes of their own
-    if isinstance(node, ast.Subscript) and _is_entry_of_a_cache(node):
-        return None
-    if (
-        isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Attribute)
-        and node.func.attr in _CHANGING
-    ):
-        return node.func.value
+    match node:
+        case ast.Assign():
+            return None  # its targets are nodes of their own
+        case ast.Subscript() if _is_entry_of_a_cache(node):
+            return None
+        case ast.Call(func=ast.Attribute(container, method)) if method in _MUTATING:
+            return container
     return written_by(node)
 
 
 def _is_entry_of_a_cache(item: ast.Subscript) -> bool:
-    """A dict's entry is bound anew, as a variable is. It is known by a string for a key, or by a test with `in`."""
+    """Whether the item is a dict's entry, which a store binds anew as it would a variable.
+
+    A dict is known by a string for a key, or by a test with `in`.
+    """
     if isinstance(item.slice, ast.Constant) and isinstance(item.slice.value, str):
         return True
     for node in syntax.own_nodes(syntax.scope(item)):
@@ -235,7 +167,7 @@ def _is_entry_of_a_cache(item: ast.Subscript) -> bool:
 
 
 def _advances(node: ast.AST, visited: set[ast.AST]) -> bool:
-    """Whether it takes a step or an item, itself or in a function of the same file."""
+    """Whether a call takes a step or an item, itself or in a function of the same file."""
     if not isinstance(node, ast.Call):
         return False
     if syntax.calls(node, *_ADVANCING) and not _is_method_of_own_class(node):
@@ -254,11 +186,11 @@ def _is_method_of_own_class(call: ast.Call) -> bool:
 
 
 def callees(call: ast.Call) -> list[ast.stmt]:
-    """The functions of the same file that it may call."""
+    """The functions of the same file that a call may run."""
     match call.func:
         case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
-            found = syntax.file_of(call).with_word(f"def {name}", expressions=False)
+            nodes = syntax.file_of(call).with_word(f"def {name}", expressions=False)
             return [
-                node for node in found if isinstance(node, syntax.Function) and node.name == name
+                node for node in nodes if isinstance(node, syntax.Function) and node.name == name
             ]
     return []

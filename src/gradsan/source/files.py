@@ -17,7 +17,7 @@ from types import CodeType
 from typing import Any
 
 from gradsan.compat import ignoring_warnings
-from gradsan.model.site import Site
+from gradsan.model.site import Site, Stack
 from gradsan.source.ownership import is_users, users_modules
 
 _STARTED = time.time()
@@ -27,7 +27,7 @@ overlay: dict[str, bytes] = {}
 running: dict[str, list[CodeType]] = {}
 """Code that was seen to run, by file, against which the file's text is checked."""
 library_backwards: set[Site] = set()
-"""The calls that were seen to have a library run the backward pass, as `accelerator.backward(loss)` does."""
+"""The calls in which a library ran the backward pass, such as `accelerator.backward(loss)`."""
 _loaded: dict[str, "SourceFile | None"] = {}
 
 
@@ -41,17 +41,28 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def first_line(node: ast.stmt) -> int:
+    """A statement's first line, counting its decorators."""
+    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+    return decorators[0].lineno if decorators else node.lineno
+
+
 class SourceFile:
+    """Columns are in bytes of UTF-8, as `ast` counts them. Offsets are in characters."""
+
     def __init__(self, path: str, text: str) -> None:
-        self.path, self.text = path, text
+        self.path = path
+        self.text = text
         self.lines = io.StringIO(text, newline="").readlines()
         self.starts = [0, *accumulate(map(len, self.lines))]
-        self.newline = next(iter(re.findall(r"\r\n|\n|\r", text[:4096])), "\n")
+        first_newline = re.search(r"\r\n|\n|\r", text[:4096])
+        self.newline = first_newline[0] if first_newline else "\n"
         self._by_word: dict[tuple[str, bool], list[ast.expr | ast.stmt]] = {}
         self._by_line: dict[int | None, list[ast.expr | ast.stmt]] = {}
 
     @cached_property
     def tree(self) -> ast.Module:
+        """Each node gets a `parent` and a `source_file`. An invalid file has an empty tree."""
         try:
             with ignoring_warnings():
                 tree = ast.parse(self.text)
@@ -71,34 +82,34 @@ class SourceFile:
     def on_lines(
         self, numbers: Sequence[int], *, expressions: bool = True
     ) -> list[ast.expr | ast.stmt]:
-        """The nodes that reach into any of these sorted lines, in the order of the text."""
+        """The statements that reach into any of these sorted lines, with their expressions."""
 
-        def reaches(node: ast.AST) -> bool:
+        def is_wanted(node: ast.AST) -> bool:
+            if isinstance(node, ast.expr):
+                return expressions
             if not isinstance(node, ast.stmt):
-                return expressions or not isinstance(node, ast.expr)
-            first = (getattr(node, "decorator_list", None) or [node])[0].lineno
-            return (place := bisect_left(numbers, first)) < len(numbers) and numbers[place] <= (
-                node.end_lineno or 0
-            )
+                return True
+            position = bisect_left(numbers, first_line(node))
+            return position < len(numbers) and numbers[position] <= (node.end_lineno or 0)
 
-        found: list[ast.AST] = [self.tree]
-        for node in found:
-            found += filter(reaches, ast.iter_child_nodes(node))
-        placed = [node for node in found if isinstance(node, ast.expr | ast.stmt)]
+        reached: list[ast.AST] = [self.tree]
+        for node in reached:
+            reached += filter(is_wanted, ast.iter_child_nodes(node))
+        placed = [node for node in reached if isinstance(node, ast.expr | ast.stmt)]
         return sorted(placed, key=lambda node: (node.lineno, node.col_offset))
 
     def with_word(self, word: str, *, expressions: bool = True) -> list[ast.expr | ast.stmt]:
-        """The statements that have it in their text, with their expressions."""
-        if (key := (word, expressions)) not in self._by_word:
+        """The statements that have the word in their text, with their expressions."""
+        key = (word, expressions)
+        if key not in self._by_word:
             numbers = [i for i, line in enumerate(self.lines, 1) if word in line]
             self._by_word[key] = self.on_lines(numbers, expressions=expressions)
         return self._by_word[key]
 
     def ending_at(self, line: int | None, column: int | None) -> list[ast.expr | ast.stmt]:
         if line not in self._by_line:
-            self._by_line[line] = [
-                node for node in self.on_lines([line or 0]) if node.end_lineno == line
-            ]
+            nodes = self.on_lines([line or 0])
+            self._by_line[line] = [node for node in nodes if node.end_lineno == line]
         return [node for node in self._by_line[line] if node.end_col_offset == column]
 
     def line(self, number: int) -> str:
@@ -119,33 +130,31 @@ class SourceFile:
 
     def node_at(self, site: Site) -> ast.expr | ast.stmt | None:
         if site.column is None:
-            return next(
-                (node for node in self.on_lines([site.line]) if node.lineno == site.line), None
-            )
-        ending = self.ending_at(site.end_line, site.end_column)
-        exact = [
-            node for node in ending if (node.lineno, node.col_offset) == (site.line, site.column)
-        ]
-        # In a chain over several lines, a method call's instruction starts at the method's name.
-        around = [
-            node for node in ending if (node.lineno, node.col_offset) < (site.line, site.column)
-        ]
-        return next(reversed(exact or around), None)
+            for node in self.on_lines([site.line]):
+                if node.lineno == site.line:
+                    return node
+            return None
+        # The innermost node that ends with the site and covers it. It may start earlier: in a
+        # chain over several lines, a method call's instruction starts at the method's name.
+        for node in reversed(self.ending_at(site.end_line, site.end_column)):
+            if (node.lineno, node.col_offset) <= (site.line, site.column):
+                return node
+        return None
 
 
 def load(path: str) -> SourceFile | None:
     """None if the text is missing, or is no longer what is running."""
     if path not in _loaded:
-        _loaded[path] = _read(path)
+        _loaded[path] = _read_running(path)
     return _loaded[path]
 
 
 def read(path: str) -> SourceFile | None:
-    """As it is on disk now."""
+    """The file as it is on disk now."""
+    if not os.path.isfile(path):
+        return None
     try:
-        return (
-            SourceFile(path, decode(Path(path).read_bytes())[0]) if os.path.isfile(path) else None
-        )
+        return SourceFile(path, decode(Path(path).read_bytes())[0])
     except (OSError, SyntaxError, ValueError):
         return None
 
@@ -156,7 +165,7 @@ def forget() -> None:
     library_backwards.clear()
 
 
-def _read(path: str) -> SourceFile | None:
+def _read_running(path: str) -> SourceFile | None:
     try:
         if (real := os.path.realpath(path)) in overlay:
             return SourceFile(path, decode(overlay[real])[0])
@@ -172,16 +181,23 @@ def _read(path: str) -> SourceFile | None:
     return None
 
 
-def _is_running(path: str, text: str) -> bool:
+def compile_module(source: str | ast.Module, path: str) -> list[CodeType]:
+    """The code of a module, and of all the functions and classes in it."""
     with ignoring_warnings():
-        codes = [compile(text, path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+        codes = [compile(source, path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
     for code in codes:
         codes.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
-    known = {_outline(code) for code in codes}
-    rewritten = "@pytest_ar"
-    return all(
-        _outline(code) in known or rewritten in code.co_names for code in running.get(path, ())
-    )
+    return codes
+
+
+def _is_running(path: str, text: str) -> bool:
+    """Whether the text compiles to the code that was seen to run."""
+    outlines = set(map(_outline, compile_module(text, path)))
+    for code in running.get(path, ()):
+        is_rewritten_by_pytest = "@pytest_ar" in code.co_names
+        if _outline(code) not in outlines and not is_rewritten_by_pytest:
+            return False
+    return True
 
 
 def _outline(code: CodeType) -> tuple[object, ...]:
@@ -189,22 +205,28 @@ def _outline(code: CodeType) -> tuple[object, ...]:
 
 
 def node_at(site: Site | None) -> ast.expr | ast.stmt | None:
-    source = site and load(site.file)
-    return source.node_at(site) if site and source else None
+    if site and (source := load(site.file)):
+        return source.node_at(site)
+    return None
+
+
+def innermost_node(stack: Stack) -> ast.expr | ast.stmt | None:
+    return node_at(stack[0]) if stack else None
 
 
 def line_at(site: Site | None) -> str:
-    source = site and load(site.file)
-    return source.line(site.line) if site and source else ""
+    if site and (source := load(site.file)):
+        return source.line(site.line)
+    return ""
 
 
 def mentioning(word: str, *, expressions: bool = True) -> Iterator[ast.expr | ast.stmt]:
     """The statements of the user's files that have the word in them, with their expressions."""
-    paths = [
-        *filter(is_users, list(running)),
-        *(names.get("__file__") for names in users_modules().values()),
-    ]
+    paths: list[object] = list(running)
+    paths += [namespace.get("__file__") for namespace in users_modules().values()]
     for path in dict.fromkeys(paths):
-        source = load(path) if isinstance(path, str) and is_users(path) else None
+        if not isinstance(path, str) or not is_users(path):
+            continue
+        source = load(path)
         if source and word in source.text:
             yield from source.with_word(word, expressions=expressions)

@@ -8,15 +8,15 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePath
 
-_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_GRADSAN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
-_TYPED = ("<stdin>", "<ipython-input", "<python-input", "<console>", "<doctest")
+_INTERACTIVE = ("<stdin>", "<ipython-input", "<python-input", "<console>", "<doctest")
 
 
 @cache
 def _library_roots() -> tuple[str, ...]:
     roots = {
-        _OWN,
+        _GRADSAN,
         sysconfig.get_path("stdlib"),
         sysconfig.get_path("scripts"),
         os.path.dirname(os.__file__),
@@ -29,7 +29,7 @@ def _library_roots() -> tuple[str, ...]:
 @cache
 def is_users(file: str) -> bool:
     if file.startswith("<"):
-        return file.startswith(_TYPED)
+        return file.startswith(_INTERACTIVE)
     parts = PurePath(file).parts
     if any(part in _PACKAGE_FOLDERS or part.startswith("torchinductor_") for part in parts):
         return False
@@ -37,11 +37,10 @@ def is_users(file: str) -> bool:
 
 
 def _is_installed(file: str) -> bool:
-    """`pip install --target` puts packages into any folder, which may hold the user's own files too."""
+    """`pip install --target` puts packages into any folder, which may hold the user's files too."""
     for entry in list(sys.path):
-        with suppress(
-            TypeError, ValueError, OSError
-        ):  # not a path, not above the file, or no working directory
+        # The entry may be no path or not above the file, and the working directory may be gone.
+        with suppress(TypeError, ValueError, OSError):
             folder = os.path.abspath(entry)
             if PurePath(file).relative_to(folder).as_posix() in _installed_modules(folder):
                 return True
@@ -51,30 +50,31 @@ def _is_installed(file: str) -> bool:
 @cache
 def _installed_modules(folder: str) -> frozenset[str]:
     """The Python files that installers have listed in the folder's *.dist-info."""
-    files = []
+    modules = set()
     with suppress(OSError):
         for record in Path(folder).glob("*.dist-info/RECORD"):
-            files += [
-                row.partition(",")[0] for row in record.read_text("utf-8", "replace").splitlines()
-            ]
-    return frozenset(file for file in files if file.endswith(".py"))
+            for row in record.read_text("utf-8", "replace").splitlines():
+                file = row.partition(",")[0]
+                if file.endswith(".py"):
+                    modules.add(file)
+    return frozenset(modules)
 
 
 def is_plumbing(module: str) -> bool:
-    """Whether a module can never be where the user's program is, even if all of that is installed."""
+    """Whether a module can never be the user's program, even if that program is installed."""
     package = module.partition(".")[0]
     return package in ("torch", "gradsan") or package in sys.stdlib_module_names
 
 
 def users_modules() -> dict[str, dict[str, object]]:
     """The globals of the user's loaded modules, by name."""
-    found = {}
+    namespaces = {}
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), type(sys)):
-            namespace = object.__getattribute__(
-                module, "__dict__"
-            )  # lazy modules load on any other access
-            file = namespace.get("__file__")
-            if name == "__main__" or (type(file) is str and os.path.isabs(file) and is_users(file)):
-                found[name] = namespace
-    return found
+        # A lazy module loads on any ordinary access, even that of isinstance().
+        if not issubclass(type(module), type(sys)):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")
+        file = namespace.get("__file__")
+        if name == "__main__" or (type(file) is str and os.path.isabs(file) and is_users(file)):
+            namespaces[name] = namespace
+    return namespaces

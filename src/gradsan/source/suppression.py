@@ -15,14 +15,27 @@ def is_silenced(finding: Finding, ignored: Collection[str]) -> bool:
     if finding.kind in ignored:
         return True
     sites = {finding.origin, finding.trigger, *(event.site for event in finding.events)}
-    comments = (
-        _COMMENT.search(line) for site in sites if site for line in _lines_of_statement(site)
-    )
-    return any(c and (c[1] is None or finding.kind in re.split(r"[\s,]+", c[1])) for c in comments)
+    for site in sites:
+        if site is None:
+            continue
+        for line in _lines_of_statement(site):
+            if _silences(line, finding.kind):
+                return True
+    return False
+
+
+def _silences(line: str, kind: str) -> bool:
+    comment = _COMMENT.search(line)
+    if comment is None:
+        return False
+    kinds = comment[1]
+    return kinds is None or kind in re.split(r"[\s,]+", kinds)
 
 
 def _lines_of_statement(site: Site) -> list[str]:
-    source, node = files.load(site.file), files.node_at(site)
+    """All the lines of a simple statement, and only the site's own line of a block."""
+    source = files.load(site.file)
+    node = files.node_at(site)
     if source is None or node is None:
         return [files.line_at(site)]
     whole: ast.AST = syntax.statement(node)

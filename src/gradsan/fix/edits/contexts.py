@@ -15,14 +15,11 @@ _GRAD_OFF = ("no_grad", "inference_mode", "set_grad_enabled")
 
 def around(node: ast.AST, *names: str) -> ast.With | None:
     """The nearest block of its function that enters one of these contexts, and nothing else."""
-    blocks = (
-        above
-        for above in syntax.enclosing(node)
-        if isinstance(above, ast.With) and len(above.items) == 1
-    )
-    return next(
-        (block for block in blocks if syntax.calls(block.items[0].context_expr, *names)), None
-    )
+    for above in syntax.enclosing(node):
+        match above:
+            case ast.With(items=[item]) if syntax.calls(item.context_expr, *names):
+                return above
+    return None
 
 
 def without_grad(node: ast.AST) -> ast.With | None:
@@ -32,42 +29,47 @@ def without_grad(node: ast.AST) -> ast.With | None:
 def enter_in_each_step(backward: Stack, name: str) -> Edits:
     """A block around the training loop becomes one around each forward pass."""
     for call in syntax.nodes_at(backward):
-        block, loop = around(call, name), next(iter(syntax.loops(call)), None)
-        if (
-            block
-            and isinstance(loop, syntax.Loop)
-            and len(block.body) == 1
-            and syntax.contains(block, loop)
-        ):
-            last = syntax.member_of(loop.body, call) or loop.body[-1]
-            forward = loop.body[: loop.body.index(last)]
-            while forward and syntax.calls(getattr(forward[-1], "value", None), "zero_grad"):
-                forward.pop()
-            while forward and syntax.calls(getattr(forward[0], "value", None), "zero_grad"):
-                forward.pop(0)
-            if (
-                sum(isinstance(node, ast.Call) for node in ast.walk(last)) > 1 or not forward
-            ):  # it computes, too
-                forward = loop.body[: loop.body.index(last) + 1]
-            header = f"with {quote(block.items[0].context_expr)}:"
-            if block.items[0].optional_vars:
-                return [None]
-            return intents.rerun([intents.unwrap(block), *intents.wrap(header, forward)])
+        block = around(call, name)
+        loop = syntax.innermost_loop(call)
+        if block is None or not isinstance(loop, syntax.Loop):
+            continue
+        if len(block.body) != 1 or not syntax.contains(block, loop):
+            continue
+        if block.items[0].optional_vars:
+            return [None]
+        header = f"with {quote(block.items[0].context_expr)}:"
+        wrapped = intents.wrap(header, _forward_pass(loop.body, call))
+        return intents.rerun([intents.unwrap(block), *wrapped])
     return [None]
+
+
+def _forward_pass(step: list[ast.stmt], backward: ast.AST) -> list[ast.stmt]:
+    """The statements of a step that compute the loss."""
+    last = syntax.member_of(step, backward) or step[-1]
+    forward = step[: step.index(last)]
+    while forward and _is_zero_grad(forward[-1]):
+        forward.pop()
+    while forward and _is_zero_grad(forward[0]):
+        forward.pop(0)
+    calls = sum(isinstance(node, ast.Call) for node in ast.walk(last))
+    if calls > 1 or not forward:  # as in `criterion(model(x), y).backward()`
+        return step[: step.index(last) + 1]
+    return forward
+
+
+def _is_zero_grad(statement: ast.stmt) -> bool:
+    return syntax.calls(getattr(statement, "value", None), "zero_grad")
 
 
 def with_grad(stack: Stack) -> Edits:
     """Takes the code at a stack out of no_grad, with what follows it in that block."""
     for node in syntax.nodes_at(stack):
-        if (block := without_grad(node)) and (first := syntax.member_of(block.body, node)):
+        block = without_grad(node)
+        if block and (first := syntax.member_of(block.body, node)):
             if first is block.body[0]:
                 return [intents.unwrap(block)]
-            return [
-                edit
-                for item in block.body[block.body.index(first) :]
-                for edit in intents.move_after(item, block)
-            ]
-        for decorator in getattr(syntax.scope(node), "decorator_list", ()):
+            return intents.move_all_after([first, *syntax.following(first)], block)
+        for decorator in syntax.decorators(syntax.scope(node)):
             if syntax.identifier(decorator) in _GRAD_OFF:
                 return [intents.undecorate(decorator)]
     return [None]
@@ -75,35 +77,45 @@ def with_grad(stack: Stack) -> Edits:
 
 def switch_off_for_one_function(switch: ast.AST | None) -> Edits:
     """`torch.set_grad_enabled(False)` becomes a block that ends with its function."""
-    statement = syntax.parent(switch) if switch else None
-    if not (
-        isinstance(statement, ast.Expr)
-        and isinstance(function := syntax.parent(statement), syntax.Function)
-    ):
+    if switch is None:
         return [None]
-    rest = function.body[function.body.index(statement) + 1 :]
-    return [intents.delete(statement), *intents.wrap(NO_GRAD, rest)] if rest else [None]
+    statement = syntax.parent(switch)
+    if not isinstance(statement, ast.Expr):
+        return [None]
+    rest = syntax.following(statement)
+    if not rest or not isinstance(syntax.parent(statement), syntax.Function):
+        return [None]
+    return [intents.delete(statement), *intents.wrap(NO_GRAD, rest)]
 
 
 def round_update(write: Stack) -> Edits:
-    """Puts a write into a tensor under no_grad, with the loops that do nothing else, as in a running average."""
+    """Puts a write under no_grad, with the loops that do nothing else, as in a running average."""
     node = files.node_at(innermost(write))
-    if node is None or not _only_writes(statement := syntax.statement(node)):
+    if node is None:
         return [None]
-    written = {
-        syntax.root_name(target)
-        for target in map(effects.written_by, ast.walk(statement))
-        if target
-    }
-    for item in syntax.block(statement):
-        computes = isinstance(item, ast.Assign) and isinstance(item.value, ast.Call | ast.BinOp)
-        if computes and written & flow.writes(item):
-            return [None]  # the tensor is made anew here, and has its graph before the write
-    while isinstance(outer := syntax.parent(statement), ast.For | ast.If) and _only_writes(outer):
-        if syntax.is_elif(outer):
-            break
+    statement = syntax.statement(node)
+    if not _only_writes(statement) or _writes_into_a_new_tensor(statement):
+        return [None]
+    while True:
+        outer = syntax.parent(statement)
+        if (
+            not isinstance(outer, ast.For | ast.If)
+            or not _only_writes(outer)
+            or syntax.is_elif(outer)
+        ):
+            return intents.wrap(NO_GRAD, [statement])
         statement = outer
-    return intents.wrap(NO_GRAD, [statement])
+
+
+def _writes_into_a_new_tensor(statement: ast.stmt) -> bool:
+    """A tensor that the same block computes has its graph before the write, no_grad or not."""
+    targets = map(effects.written_by, ast.walk(statement))
+    written = {syntax.root_name(target) for target in targets if target}
+    for item in syntax.block(statement):
+        match item:
+            case ast.Assign(value=ast.Call() | ast.BinOp()) if written & flow.writes(item):
+                return True
+    return False
 
 
 def _only_writes(statement: ast.stmt) -> bool:
@@ -113,27 +125,37 @@ def _only_writes(statement: ast.stmt) -> bool:
 
 
 def round_rollout(forward: Iterable[Stack], training: Iterable[Stack]) -> Edits:
-    """Puts the loops that collect the results of some forward passes under no_grad, if `training` runs in none."""
-    needed = {loop for stack in training for loop in order.loops_of(stack)}
+    """Puts the loops that collect the results of some forward passes under no_grad.
+
+    A loop in which any of the `training` stacks runs is left as it is.
+    """
+    training_loops: set[ast.AST] = set()
+    for stack in training:
+        training_loops.update(order.loops_of(stack))
     rollouts = []
     for stack in forward:
-        loops = [loop for loop in order.loops_of(stack) if loop not in needed and _collects(loop)]
-        if not loops:
+        outermost = None
+        for loop in order.loops_of(stack):
+            if loop not in training_loops and _collects(loop):
+                outermost = loop
+        if outermost is None:
             return [None]
-        rollouts.append(syntax.statement(loops[-1]))
-    return [edit for loop in dict.fromkeys(rollouts) for edit in intents.wrap(NO_GRAD, [loop])] or [
-        None
-    ]
+        rollouts.append(syntax.statement(outermost))
+    edits: Edits = []
+    for rollout in dict.fromkeys(rollouts):
+        edits += intents.wrap(NO_GRAD, [rollout])
+    return edits or [None]
 
 
 def _collects(loop: ast.AST) -> bool:
-    # A generator would leave grad mode off for its caller, and a model's own loop also serves its other callers.
-    if not isinstance(loop, syntax.Loop) or getattr(syntax.scope(loop), "name", "") == "forward":
+    """Whether a loop fills a container, and can safely run without grad mode."""
+    if not isinstance(loop, syntax.Loop):
         return False
-    if any(
-        isinstance(node, ast.Yield) or syntax.calls(node, "backward", "grad")
-        for node in ast.walk(loop)
-    ):
+    if getattr(syntax.scope(loop), "name", "") == "forward":
+        return False  # a model's own loop also serves its other callers
+    if syntax.has_yield(loop):
+        return False  # a generator would leave grad mode off for its caller
+    if syntax.has_call(loop, "backward", "grad"):
         return False
     for node in ast.walk(loop):
         if isinstance(node, ast.Expr) and syntax.targets(node):

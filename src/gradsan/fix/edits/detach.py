@@ -2,396 +2,271 @@
 
 import ast
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from gradsan.fix.edits import intents, scopes
+from gradsan.fix.edits import intents
 from gradsan.fix.edits.intents import INDENT, Edits, quote
+from gradsan.fix.edits.stores import in_store, is_packed_unseen, stores_of
 from gradsan.fix.edits.values import Value, detached, rebinding, rebound
+from gradsan.model.holder import Holder
 from gradsan.model.intent import TORCH, new_call
-from gradsan.model.site import Stack
+from gradsan.model.site import Site, Stack
 from gradsan.source import files, naming, order, syntax
 
+__all__ = [
+    "at_step_end",
+    "before_loop",
+    "before_use",
+    "between_steps",
+    "first_use",
+    "in_loss",
+    "in_store",
+    "stores_of",
+    "where_made",
+    "where_stored",
+]
 
-def _runs_once(stack: Stack, backward: Stack) -> bool:
-    """Whether only loops that also repeat the backward call repeat this place."""
-    around = order.loops_of(backward)
-    return all(loop in around or _yields(loop) for loop in order.loops_of(stack))
-
-
-def _yields(loop: ast.AST) -> bool:
-    return any(isinstance(node, ast.Yield) for node in ast.walk(loop))
-
-
-def _read_later(store: ast.stmt, target: ast.expr, backward: Stack, *, elsewhere: bool) -> bool:
-    name, region = syntax.identifier(target), syntax.scope(store)
-    is_local = (
-        syntax.root_name(target) == name and syntax.file_of(store).text.count(f"global {name}") == 0
-    )
-    calls = [syntax.end(node) for node in syntax.nodes_at(backward) if syntax.scope(node) is region]
-    source, (first, last) = syntax.file_of(store), (syntax.start(store)[0], syntax.end(region)[0])
-    near = (
-        source.on_lines(range(first, (last or len(source.lines)) + 1))
-        if is_local
-        else source.with_word(f".{name}")
-    )
-    for read in (one for one in near if isinstance(getattr(one, "ctx", None), ast.Load)):
-        if syntax.identifier(read) == name and type(read) is (
-            ast.Name if is_local else ast.Attribute
-        ):
-            if syntax.scope(read) is not region:
-                if not is_local and elsewhere:
-                    return True
-            elif syntax.start(read) >= syntax.end(store) and not (
-                calls and calls[0] <= syntax.start(read)
-            ):
-                return True
-    return False
+_WITHOUT_GRAPH = ("detach", "data", "item", "shape", "size")
 
 
-def stores_of(value: Value) -> list[ast.stmt]:
-    """The statements that put the tensor into the variable."""
-    on_the_way = [syntax.statement(node) for node in syntax.nodes_at(value.made)]
-    if direct := [store for store in on_the_way if syntax.stores_into(store, value.identifier)]:
-        return direct[:1]
-    sources = {
-        syntax.identifier(t)
-        for i in range(len(value.made))
-        for t in naming.assigned(value.made[i:])
-    }
-    sources |= {holder.identifier for holder in value.holders}
-    found = [(store, syntax.stored_value(store)) for store in naming.stores(value.identifier)]
-    stores = [
-        store
-        for store, stored in found
-        if stored
-        and not isinstance(store, ast.For)
-        and _mentions(stored, sources - {value.identifier})
-    ] or _additions(value.identifier)
-    return [
-        store
-        for store in stores
-        if not is_namesake(syntax.stores_into(store, value.identifier), value)
-    ]
+class Use(NamedTuple):
+    statement: ast.stmt
+    variable: ast.expr
 
 
-def is_namesake(use: ast.expr | None, value: Value) -> bool:
-    """Whether it is another function's variable, which only has the same name."""
-    name = value.identifier
-    if (
-        use is None
-        or syntax.root_name(use) != name
-        or (home := scopes.home(name, use)) == "parameter"
-    ):
-        return False
-    holders = [holder for holder in value.holders if holder.identifier == name]
-    places = [
-        holder.frame and files.node_at(holder.frame) for holder in holders if not holder.depth
-    ]
-    if not holders or None in places:
-        return False
-    homes = {scopes.home(name, place) for place in places if place}
-    if "parameter" in homes:  # any caller may have passed its own
-        homes |= {scopes.home(name, caller) for caller in syntax.nodes_at(value.made)}
-    return home not in homes
+def between_steps(values: list[Value], backward: Stack) -> list[Edits]:
+    """The ways to detach values that each step hands to the next, best first."""
+    best: Edits = []
+    at_end: Edits = []
+    at_start: Edits = []
+    as_leaves: Edits = []
+    for value in values:
+        best += _at_best_place(value, backward)
+        at_end += at_step_end(value, backward)
+        at_start += before_use(value, backward)
+        as_leaves += before_use(value, backward, f".{new_call('requires_grad_')}()")
+    return [best, at_end, at_start, as_leaves]
 
 
-def _additions(identifier: str) -> list[ast.stmt]:
-    """Those that add something other than a constant."""
-    stores = [
-        node
-        for node in files.mentioning(identifier)
-        if isinstance(node, ast.Expr | ast.AugAssign | ast.Assign)
-        for target in syntax.targets(node)
-        if not isinstance(node, ast.Assign) or isinstance(target, ast.Subscript)
-        if identifier in map(syntax.identifier, syntax.variables(target))
-    ]
-    return [
-        store
-        for store in stores
-        if (value := syntax.stored_value(store)) and syntax.variables(value)
-    ]
-
-
-def _mentions(expression: ast.AST, names: set[str]) -> list[ast.expr]:
-    return [read for read in syntax.variables(expression) if syntax.identifier(read) in names]
-
-
-def _subscripts(target: ast.expr) -> int:
-    return 1 + _subscripts(target.value) if isinstance(target, ast.Subscript) else 0
-
-
-def _is_packed_unseen(value: Value) -> bool:
-    """Whether a helper returns the tensor inside a container of unknown layout, which has no detach()."""
-    if value.holders:
-        return False
-    for node in syntax.nodes_at(value.made):
-        returned = syntax.statement(node)
-        if not isinstance(returned, ast.Return):
-            continue
-        if isinstance(returned.value, ast.List | ast.Dict | syntax.Comprehension):
-            return True
-        is_record = (
-            isinstance(returned.value, ast.Call) and syntax.identifier(returned.value)[:1].isupper()
-        )
-        if is_record and returned.value is not node:
-            return True
-    return False
-
-
-def in_store(store: ast.stmt, value: Value) -> Edits:
-    """Detaches what the statement stores."""
-    stored, target = syntax.stored_value(store), syntax.stores_into(store, value.identifier)
-    if stored is None or target is None or isinstance(store, ast.For):
-        return [None]
-    if target not in syntax.targets(store):  # one of several unpacked values
-        whole = syntax.targets(store)[0]
-        if not (
-            isinstance(stored, ast.Tuple) and isinstance(whole, ast.Tuple) and target in whole.elts
-        ):
-            return [intents.insert_after(store, rebound(value, syntax.text(target), value.layout))]
-        stored = stored.elts[whole.elts.index(target)]
-    into_container = isinstance(store, ast.Expr) or isinstance(target, ast.Subscript)
-    appends = isinstance(store, ast.Expr) and not syntax.calls(store.value, "extend", "update")
-    layout = value.layout[appends + _subscripts(target) :]
-    if isinstance(stored, ast.DictComp | ast.ListComp) and layout:
-        stored, layout = (
-            stored.value if isinstance(stored, ast.DictComp) else stored.elt,
-            layout[1:],
-        )
-    is_record = isinstance(stored, ast.Call) and syntax.identifier(stored)[:1].isupper()
-    if isinstance(stored, ast.Tuple | ast.List | ast.Dict) or is_record:
-        made = [
-            node
-            for node in syntax.nodes_at(value.made)
-            if syntax.contains(stored, node) and node is not stored
-        ]
-        names = {
-            syntax.identifier(t)
-            for i in range(len(value.made))
-            for t in naming.assigned(value.made[i:])
-        }
-        if parts := made[:1] or _mentions(stored, names):
-            return [intents.replace(part, detached(quote(part), layout[1:])) for part in parts]
-    if _is_packed_unseen(value):
-        return [None]
-    if layout and not isinstance(stored, ast.Name | ast.Attribute) and not into_container:
-        return [intents.insert_after(store, rebinding(syntax.text(target), layout))]
-    return [intents.replace(stored, detached(quote(stored), layout))]
+def _at_best_place(value: Value, backward: Stack) -> Edits:
+    strategies = [where_stored, at_step_end, before_use]
+    if "." not in value.name and len(value.made) > len(backward):
+        # The value is made inside the model, whose other callers may want its history.
+        strategies.insert(0, at_step_end)
+    for strategy in strategies:
+        edits = strategy(value, backward)
+        if None not in edits:
+            return edits
+    return [None]
 
 
 def where_stored(value: Value, backward: Stack) -> Edits:
-    """At the store, if nothing in the step needs the graph through this variable afterwards."""
+    """Detaches at the store, if the rest of the step needs no graph through this variable."""
     edits: Edits = []
     for store in stores_of(value):
-        target = syntax.stores_into(store, value.identifier)
-        assert target is not None
-        after_backward = order.trails((syntax.site_of(store), *backward[1:]), backward, backward)
-        once = after_backward or (_runs_once(value.made, backward) and not value.made_repeatedly)
-        needed = value.in_own_loss and _read_later(
-            store, target, backward, elsewhere=not value.unread_while_fresh
-        )
-        if (
-            (isinstance(store, ast.AugAssign) and not after_backward)
-            or needed
-            or not (once or isinstance(store, ast.Expr))
-        ):
+        if not _can_detach_at(store, value, backward):
             return [None]
         edits += in_store(store, value)
     return edits or [None]
 
 
+def _can_detach_at(store: ast.stmt, value: Value, backward: Stack) -> bool:
+    if value.in_own_loss and _is_read_later(store, value, backward):
+        return False
+    if order.trails((syntax.site_of(store), *backward[1:]), backward, backward):
+        return True  # the step's backward call is over
+    if isinstance(store, ast.AugAssign):
+        return False
+    if isinstance(store, ast.Expr):
+        return True
+    return _runs_once(value.made, backward) and not value.made_repeatedly
+
+
+def _inner_loops(loops: list[ast.AST], backward: Stack) -> list[ast.AST]:
+    """Those of the loops that repeat within one step. A generator's loop only feeds the steps."""
+    step_loops = order.loops_of(backward)
+    return [loop for loop in loops if loop not in step_loops and not syntax.has_yield(loop)]
+
+
+def _runs_once(stack: Stack, backward: Stack) -> bool:
+    """Whether the code at a stack runs once for each backward call."""
+    return not _inner_loops(order.loops_of(stack), backward)
+
+
+def _is_read_later(store: ast.stmt, value: Value, backward: Stack) -> bool:
+    """Whether the variable may be read between the store and the step's backward call."""
+    target = syntax.stores_into(store, value.identifier)
+    assert target is not None
+    name = value.identifier
+    source = syntax.file_of(store)
+    region = syntax.scope(store)
+    is_local = syntax.root_name(target) == name and f"global {name}" not in source.text
+    if is_local:
+        last_line = syntax.end(region)[0] or len(source.lines)
+        nodes = source.on_lines(range(store.lineno, last_line + 1))
+    else:
+        nodes = source.with_word(f".{name}")
+
+    call = syntax.node_in_scope(backward, region)
+    read_type = ast.Name if is_local else ast.Attribute
+    for read in nodes:
+        if type(read) is not read_type or syntax.identifier(read) != name:
+            continue
+        if not isinstance(getattr(read, "ctx", None), ast.Load):
+            continue
+        if syntax.scope(read) is not region:
+            if not is_local and not value.unread_while_fresh:
+                return True
+            continue
+        is_after_backward = call is not None and syntax.start(read) >= syntax.end(call)
+        if syntax.start(read) >= syntax.end(store) and not is_after_backward:
+            return True
+    return False
+
+
 def at_step_end(value: Value, backward: Stack) -> Edits:
+    """Detaches at the end of the training loop's body, or else just after the backward call."""
     for site, node in zip(backward, syntax.nodes_at(backward), strict=False):
-        here = [
-            h
-            for h in value.holders
-            if h.frame and (h.frame.file, h.frame.function) == (site.file, site.function)
-        ]
-        loop = next((loop for loop in syntax.loops(node) if isinstance(loop, syntax.Loop)), None)
-        if here and not any(part.access != "attribute" for part in here[0].parts[: here[0].depth]):
-            if loop and here[0].variable not in _names(loop):
-                last = _branch_with_all_uses(loop.body, value.identifier)[-1]
-                return [
-                    intents.insert_after(last, rebound(value, here[0].variable, here[0].inside))
-                ]
-            if not loop and here[0].depth and isinstance(syntax.scope(node), syntax.Function):
-                return [
-                    intents.insert_after(
-                        syntax.statement(node), rebound(value, here[0].variable, here[0].inside)
-                    )
-                ]
+        holder = _holder_in_frame(value, site)
+        if holder is None:
+            continue
+        if any(part.access != "attribute" for part in holder.parts[: holder.depth]):
+            continue
+        loops = [loop for loop in syntax.loops(node) if isinstance(loop, syntax.Loop)]
+        if loops:
+            loop_variables = syntax.flatten(syntax.targets(loops[0]))
+            if holder.variable in map(syntax.text, loop_variables):
+                continue
+            last = _branch_with_all_uses(loops[0].body, value.identifier)[-1]
+        elif holder.depth and isinstance(syntax.scope(node), syntax.Function):
+            last = syntax.statement(node)
+        else:
+            continue
+        return [intents.insert_after(last, rebound(value, holder.variable, holder.inside))]
     return [None]
 
 
+def _holder_in_frame(value: Value, site: Site) -> Holder | None:
+    for holder in value.holders:
+        frame = holder.frame
+        if frame and (frame.file, frame.function) == (site.file, site.function):
+            return holder
+    return None
+
+
 def _branch_with_all_uses(block: list[ast.stmt], identifier: str) -> list[ast.stmt]:
-    """Outside that branch, the variable may not exist in the program's other modes."""
+    """The innermost branch that alone sets and uses a variable, which may not exist outside it."""
 
-    def uses(nodes: Iterable[ast.AST]) -> list[ast.AST]:
-        return [
-            node
-            for node in nodes
-            if any(syntax.identifier(part) == identifier for part in ast.walk(node))
-        ]
+    def uses(node: ast.AST) -> bool:
+        return identifier in map(syntax.identifier, ast.walk(node))
 
-    match uses(block):
-        case [ast.If(test, body, orelse)] if not uses([test]) and bool(uses(body)) != bool(
-            uses(orelse)
-        ):
-            branch = body if uses(body) else orelse
-            if any(
-                syntax.stores_into(item, identifier)
-                for item in ast.walk(uses(block)[0])
-                if isinstance(item, ast.stmt)
-            ):
-                return _branch_with_all_uses(branch, identifier)
+    users = [item for item in block if uses(item)]
+    if len(users) != 1 or not isinstance(users[0], ast.If):
+        return block
+    choice = users[0]
+    branches = [branch for branch in (choice.body, choice.orelse) if any(map(uses, branch))]
+    if uses(choice.test) or len(branches) != 1:
+        return block
+    if any(syntax.stores_into(item, identifier) for item in syntax.find_all(choice, ast.stmt)):
+        return _branch_with_all_uses(branches[0], identifier)
     return block
 
 
-def _names(loop: ast.AST) -> list[str]:
-    return [syntax.text(target) for target in syntax.flatten(syntax.targets(loop))]
-
-
-def first_use(value: Value, backward: Stack) -> tuple[ast.stmt, ast.expr] | None:
-    """The statement before which the variable still holds last step's value, and that runs once a step."""
-    around = order.loops_of(backward)
+def first_use(value: Value, backward: Stack) -> Use | None:
+    """The statement that runs once a step, and before which the variable has last step's value."""
     for level, node in enumerate(syntax.nodes_at(value.used)):
         anchor = syntax.statement(node)
-        reads = _mentions(syntax.header(anchor), {value.identifier})
-        reads += [
-            target
-            for target in syntax.targets(anchor)
-            if syntax.identifier(target) == value.identifier
-        ]
-        if reads and _runs_once(value.used[level + 1 :], backward):
-            inner = [
-                loop for loop in syntax.loops(anchor) if loop not in around and not _yields(loop)
-            ]
-            read = reads[0]
-            while isinstance(read, ast.Subscript):
-                read = read.value
-            return (syntax.statement(inner[-1]) if inner else anchor), read
+        mentions = syntax.reads_of(syntax.header(anchor), {value.identifier})
+        for target in syntax.targets(anchor):
+            if syntax.identifier(target) == value.identifier:
+                mentions.append(target)
+        if not mentions or not _runs_once(value.used[level + 1 :], backward):
+            continue
+        if inner_loops := _inner_loops(syntax.loops(anchor), backward):
+            anchor = syntax.statement(inner_loops[-1])
+        variable = mentions[0]
+        while isinstance(variable, ast.Subscript):
+            variable = variable.value
+        return Use(anchor, variable)
     return None
 
 
 def before_use(value: Value, backward: Stack, suffix: str = "") -> Edits:
-    if (use := first_use(value, backward)) is None:
+    """Detaches before the next step's first use, with a guard if the first value is no tensor."""
+    use = first_use(value, backward)
+    if use is None:
         return [None]
-    anchor, variable = use[0], syntax.text(use[1])
-    lines = [rebound(value, variable, value.layout, suffix)]
-    assignments = [
-        store for store in naming.stores(value.identifier) if isinstance(store, ast.Assign)
-    ]
-    stored = [
-        syntax.value_for(target)
-        for one in assignments
-        if (target := syntax.stores_into(one, value.identifier))
-    ]
-    constants = [first.value for first in stored if isinstance(first, ast.Constant)]
+    variable = syntax.text(use.variable)
+    line = rebound(value, variable, value.layout, suffix)
+    assigned = naming.assigned_values(value.identifier)
+    constants = [node.value for node in assigned if isinstance(node, ast.Constant)]
     if any(constant is not None for constant in constants) and not value.layout:
-        lines = [f"if {TORCH}.is_tensor({variable}):", INDENT + lines[0]]
-    elif constants and not any(
-        f"{variable} is" in ast.unparse(a.test)
-        for a in syntax.enclosing(anchor)
-        if isinstance(a, ast.If)
-    ):
-        lines = [f"if {variable} is not None:", INDENT + lines[0]]
-    return [intents.insert_before(anchor, *lines)]
+        guard = f"if {TORCH}.is_tensor({variable}):"
+    elif constants and not _is_tested_for_none(variable, use.statement):
+        guard = f"if {variable} is not None:"
+    else:
+        return [intents.insert_before(use.statement, line)]
+    return [intents.insert_before(use.statement, guard, INDENT + line)]
 
 
-def between_steps(values: list[Value], backward: Stack) -> list[Edits]:
-    """The ways to detach values that each step hands to the next, best first."""
-
-    def best(value: Value) -> Edits:
-        ways = [where_stored, at_step_end, before_use]
-        if "." not in value.name and len(value.made) > len(
-            backward
-        ):  # the model's other callers may want its history
-            ways.insert(0, at_step_end)
-        return next((edits for way in ways if None not in (edits := way(value, backward))), [None])
-
-    return [
-        [edit for value in values for edit in best(value)],
-        [edit for value in values for edit in at_step_end(value, backward)],
-        [edit for value in values for edit in before_use(value, backward)],
-        [
-            edit
-            for value in values
-            for edit in before_use(value, backward, f".{new_call('requires_grad_')}()")
-        ],
-    ]
+def _is_tested_for_none(variable: str, statement: ast.stmt) -> bool:
+    for above in syntax.enclosing(statement):
+        if isinstance(above, ast.If) and f"{variable} is" in ast.unparse(above.test):
+            return True
+    return False
 
 
 def where_made(value: Value) -> Edits:
-    """For a value that no loss is meant to train through."""
-    node = files.node_at(value.made[0]) if value.made else None
-    if (
-        isinstance(node, ast.Call)
-        and isinstance(syntax.parent(node), ast.Expr)
-        and isinstance(node.func, ast.Attribute)
-    ):
-        written = node.func.value
-        while isinstance(written, ast.Call) and isinstance(written.func, ast.Attribute):
-            if not written.func.attr.endswith("_"):
-                break
-            written = (
-                written.func.value
-            )  # after `x.mul_(a).add_(b)`, the edit must not multiply again
-        return [
-            intents.insert_after(
-                syntax.statement(node), f"{syntax.text(written)}.{new_call('detach_')}()"
-            )
-        ]
-    return [
-        intents.replace(node, detached(quote(node), ())) if isinstance(node, ast.expr) else None
-    ]
+    """Detaches a value as soon as it is made. No loss must be meant to train through it."""
+    node = files.innermost_node(value.made)
+    if not isinstance(node, ast.expr):
+        return [None]
+    written = syntax.receiver(node)
+    if written is None or not isinstance(syntax.parent(node), ast.Expr):
+        return [intents.replace(node, detached(quote(node), ()))]
+    # After `x.mul_(a).add_(b)`, the edit must name `x` and not multiply again.
+    while (inner := syntax.receiver(written)) and syntax.identifier(written).endswith("_"):
+        written = inner
+    line = f"{syntax.text(written)}.{new_call('detach_')}()"
+    return [intents.insert_after(syntax.statement(node), line)]
 
 
 def before_loop(value: Value) -> Edits:
-    """Once, ahead of the loops that use the value and do not make it."""
-    if _is_packed_unseen(value):
+    """Detaches once, ahead of the loops that use the value and do not make it."""
+    if is_packed_unseen(value):
         return [None]
-    around = order.loops_of(value.made)
-    loops = [
-        loop
-        for loop in order.loops_of(value.used)
-        if loop not in around and isinstance(loop, syntax.Loop)
-    ]
-    return [
-        intents.insert_before(loops[-1], rebinding(value.name, value.layout)) if loops else None
-    ]
+    making_loops = order.loops_of(value.made)
+    for loop in reversed(order.loops_of(value.used)):
+        if loop not in making_loops and isinstance(loop, syntax.Loop):
+            return [intents.insert_before(loop, rebinding(value.name, value.layout))]
+    return [None]
 
 
 def in_loss(value: Value, users: Iterable[Stack], spared: Iterable[Stack] = ()) -> Edits:
-    """At the lines that were seen to use the value for one loss, unless they also served the `spared` one."""
-    common = {stack[i:] for stack in spared for i in range(len(stack))}
-    common_lines = {stack[0] for stack in common}
+    """Detaches where one loss uses the value, except on lines that serve the `spared` loss too."""
+    spared_sites: set[Site] = set()
+    for stack in spared:
+        spared_sites.update(stack)
     edits: Edits = []
     for stack in dict.fromkeys(users):
-        own = [
-            site
-            for i, site in enumerate(stack)
-            if stack[i:] not in common and site not in common_lines
-        ]
-        reads = (
-            [
-                read
-                for read in syntax.variables(node)
-                if syntax.text(read) == value.name and not _is_detached(read)
-            ]
-            for node in syntax.nodes_at(tuple(own))
-        )
-        edits += [
-            intents.replace(read, detached(value.name, value.layout))
-            for read in next(filter(None, reads), [])
-        ]
+        sites = tuple(site for site in stack if site not in spared_sites)
+        for read in _innermost_reads(sites, value.name):
+            edits.append(intents.replace(read, detached(value.name, value.layout)))
     return edits or [None]
+
+
+def _innermost_reads(stack: Stack, variable: str) -> list[ast.expr]:
+    """The reads that take the variable with its graph, in the innermost frame that has any."""
+    reads: list[ast.expr] = []
+    for node in syntax.nodes_at(stack):
+        for read in syntax.variables(node):
+            if syntax.text(read) == variable and not _is_detached(read):
+                reads.append(read)
+        if reads:
+            break
+    return reads
 
 
 def _is_detached(read: ast.expr) -> bool:
     above = syntax.parent(read)
-    return isinstance(above, ast.Attribute) and above.attr in (
-        "detach",
-        "data",
-        "item",
-        "shape",
-        "size",
-    )
+    return isinstance(above, ast.Attribute) and above.attr in _WITHOUT_GRAPH

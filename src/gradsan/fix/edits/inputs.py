@@ -11,14 +11,17 @@ from gradsan.source import syntax
 
 def flag_first(flag: ast.AST | None) -> Edits:
     """`x.requires_grad_()` moves above the first statement that computes with `x`."""
-    statement = syntax.statement(flag) if flag else None
+    if flag is None:
+        return [None]
+    statement = syntax.statement(flag)
     match statement:
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=tensor))) | ast.Assign(
-            [ast.Attribute(value=tensor)]
-        ):
-            name, body = syntax.text(tensor), syntax.block(statement)
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=tensor))):
+            name = syntax.text(tensor)
+        case ast.Assign(targets=[ast.Attribute(value=tensor)]):
+            name = syntax.text(tensor)
         case _:
             return [None]
+    body = syntax.block(statement)
     first_use = None
     for item in reversed(body[: body.index(statement)]):
         if name in flow.writes(item):
@@ -31,11 +34,11 @@ def flag_first(flag: ast.AST | None) -> Edits:
 
 
 def by_the_whole(call: Stack, made: ast.AST | None) -> Edits:
-    """For `part = whole[index]`, a gradient by `part` becomes that by `whole`, indexed in the same way."""
+    """For `part = whole[index]`, the gradient by `part` becomes that by `whole`, then indexed."""
     if not isinstance(made, ast.Subscript):
         return [None]
     region = syntax.scope(made)
-    failing = next((node for node in syntax.nodes_at(call) if syntax.scope(node) is region), None)
+    failing = syntax.node_in_scope(call, region)
     if not isinstance(failing, ast.Call) or not _gives_the_gradient(call, failing):
         return [None]
     derivatives = _Derivatives(syntax.text(failing.func), syntax.text(made.value))
@@ -43,7 +46,7 @@ def by_the_whole(call: Stack, made: ast.AST | None) -> Edits:
 
 
 def _gives_the_gradient(call: Stack, failing: ast.Call) -> bool:
-    """Whether it is grad() itself, or a helper that returns `grad(...)[0]`."""
+    """Whether the failing call is grad() itself, or a helper that returns `grad(...)[0]`."""
     inner, *callers = syntax.nodes_at(call)
     if inner is failing:
         return True
@@ -56,7 +59,8 @@ class _Derivatives:
     """Edits the calls of one function that take a derivative by a part of one tensor."""
 
     def __init__(self, function: str, whole: str) -> None:
-        self.function, self.whole = function, whole
+        self.function = function
+        self.whole = whole
 
     def within(self, node: ast.AST) -> Edits:
         edits: Edits = []
@@ -80,18 +84,23 @@ class _Derivatives:
         for argument in call.args[1:]:
             if part := self._part(argument):
                 changes = [intents.replace(argument, quote(part.value)), *self.within(call)]
-                return intents.replace(
-                    gradient, f"{quote(gradient, changes)}[{syntax.text(part.slice)}]"
-                )
+                indexed = f"{quote(gradient, changes)}[{syntax.text(part.slice)}]"
+                return intents.replace(gradient, indexed)
         return None
 
     def _part(self, argument: ast.expr) -> ast.Subscript | None:
+        """The `whole[index]` that an argument is, or that was assigned to it."""
         value: ast.expr | None = argument
         if isinstance(argument, ast.Name):
-            stores = [
-                syntax.stores_into(store, argument.id) for store in scopes.definitions(argument)
-            ]
-            value = syntax.value_for(stores[0]) if len(stores) == 1 and stores[0] else None
+            value = _only_value(argument)
         if isinstance(value, ast.Subscript) and syntax.text(value.value) == self.whole:
             return value
         return None
+
+
+def _only_value(name: ast.Name) -> ast.expr | None:
+    definitions = scopes.definitions(name)
+    if len(definitions) != 1:
+        return None
+    target = syntax.stores_into(definitions[0], name.id)
+    return syntax.value_for(target) if target else None

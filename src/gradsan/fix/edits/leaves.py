@@ -11,42 +11,47 @@ _DESCENTS = {ast.Sub: "-=", ast.Add: "+="}
 
 
 def _assigned_value(node: ast.AST | None) -> ast.expr | None:
-    statement = syntax.statement(node) if node else None
-    if not (
-        node and isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return) and statement.value
-    ):
+    """The value, or the item of a tuple or list, that the node's statement assigns or returns."""
+    if node is None:
+        return None
+    statement = syntax.statement(node)
+    if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return):
         return None
     if isinstance(statement.value, ast.Tuple | ast.List):
-        return next((item for item in statement.value.elts if syntax.contains(item, node)), None)
-    return statement.value.elt if isinstance(statement.value, ast.ListComp) else statement.value
+        return syntax.member_of(statement.value.elts, node)
+    if isinstance(statement.value, ast.ListComp):
+        return statement.value.elt
+    return statement.value
 
 
-def _without_flag(value: ast.expr) -> list[Intent | None]:
-    calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
-    flagged: Edits = [intents.drop_keyword(call, "requires_grad") for call in calls]
+def _without_flag(value: ast.expr) -> Edits:
+    """Takes each `requires_grad=` and `.requires_grad_()` out of an expression."""
+    calls = syntax.find_all(value, ast.Call)
+    edits: Edits = []
     for call in calls:
-        if isinstance(call.func, ast.Attribute) and call.func.attr == "requires_grad_":
-            flagged.append(intents.replace(call, quote(call.func.value)))
-    return [intent for intent in flagged if intent]
+        if dropped := intents.drop_keyword(call, "requires_grad"):
+            edits.append(dropped)
+    for call in calls:
+        match call.func:
+            case ast.Attribute(value=tensor, attr="requires_grad_"):
+                edits.append(intents.replace(call, quote(tensor)))
+    return edits
 
 
 def flag_last(made: ast.AST | None) -> Intent | None:
-    """The op first, then requires_grad_() or nn.Parameter."""
-    if (value := _assigned_value(made)) is None:
+    """Moves requires_grad_() or nn.Parameter outside the ops, so that their result is the leaf."""
+    value = _assigned_value(made)
+    if value is None:
         return None
-    for call in ast.walk(value):
-        if (
-            isinstance(call, ast.Call)
-            and syntax.calls(call, "Parameter")
-            and call.args
-            and call is not value
-        ):
+    for call in syntax.find_all(value, ast.Call):
+        if syntax.calls(call, "Parameter") and call.args and call is not value:
             bare = quote(value, [intents.replace(call, quote(call.args[0]))])
             return intents.replace(value, f"{syntax.text(call.func)}({bare})")
     flags = _without_flag(value)
-    return intents.replace(
-        value, f"{quote(value, flags)}{'' if flags else '.detach()'}.{new_call('requires_grad_')}()"
-    )
+    bare = quote(value, flags)
+    if not flags:
+        bare += ".detach()"
+    return intents.replace(value, f"{bare}.{new_call('requires_grad_')}()")
 
 
 def as_parameter(value: ast.expr) -> Intent:
@@ -59,7 +64,7 @@ def require_grad(made: ast.AST | None) -> Intent | None:
 
 
 def zero_with_grad(zero: ast.AST | None) -> Intent | None:
-    """A constant that stands in for a loss becomes one that backward() takes, and that leads to no weight."""
+    """Lets backward() accept a constant that stands in for a loss. It leads to no weight."""
     if not isinstance(zero, ast.Call) or not _is_floating(zero):
         return None
     flagged = quote(zero, [intents.set_keyword(zero, "requires_grad", "True")])
@@ -73,31 +78,33 @@ def zero_with_grad(zero: ast.AST | None) -> Intent | None:
 def _is_floating(zero: ast.Call) -> bool:
     if syntax.calls(zero, "zeros", "new_zeros"):
         return True
-    if not (syntax.calls(zero, "tensor") and zero.args):
+    if not syntax.calls(zero, "tensor") or not zero.args:
         return False
-    has_a_float = any(
-        isinstance(getattr(node, "value", None), float) for node in ast.walk(zero.args[0])
-    )
-    return has_a_float or syntax.keyword(zero, "dtype") is not None
+    for constant in syntax.find_all(zero.args[0], ast.Constant):
+        if isinstance(constant.value, float):
+            return True
+    return syntax.keyword(zero, "dtype") is not None
 
 
 def update_in_place(update: ast.AST | None, *, clear: bool) -> Edits:
     """`w = w - lr * w.grad` becomes `w -= lr * w.grad`, as do the like statements beside it."""
+    if update is None:
+        return [None]
     edits: Edits = []
-    for statement in syntax.block(syntax.statement(update)) if update else ():
+    for statement in syntax.block(syntax.statement(update)):
         match statement:
-            case ast.Assign(
-                targets=[target],
-                value=ast.BinOp(left=left, op=ast.Sub() | ast.Add() as op, right=step),
-            ):
+            case ast.Assign([target], ast.BinOp(left, op, step)) if type(op) in _DESCENTS:
                 name = syntax.text(target)
-                if syntax.text(left) in (name, f"{name}.data") and f"{name}.grad" in syntax.text(
-                    step
-                ):
-                    lines = [f"{name} {_DESCENTS[type(op)]} {quote(step)}"]
-                    if not contexts.without_grad(statement):
-                        lines = [contexts.NO_GRAD, INDENT + lines[0]]
-                    edits.append(
-                        intents.replace(statement, *lines, *[f"{name}.grad = None"] * clear)
-                    )
+            case _:
+                continue
+        if syntax.text(left) not in (name, f"{name}.data") or f"{name}.grad" not in syntax.text(
+            step
+        ):
+            continue
+        lines = [f"{name} {_DESCENTS[type(op)]} {quote(step)}"]
+        if not contexts.without_grad(statement):
+            lines = [contexts.NO_GRAD, INDENT + lines[0]]
+        if clear:
+            lines.append(f"{name}.grad = None")
+        edits.append(intents.replace(statement, *lines))
     return edits or [None]

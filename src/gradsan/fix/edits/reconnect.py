@@ -5,7 +5,7 @@ import ast
 from gradsan.fix.edits import flow, intents, scopes
 from gradsan.fix.edits.intents import Edits, quote
 from gradsan.model.intent import TORCH, Intent
-from gradsan.source import files, naming, syntax
+from gradsan.source import naming, syntax
 
 _METHODS = ("item", "detach", "cpu", "clone", "requires_grad_", "numpy", "tolist")
 _BUILDERS = ("tensor", "as_tensor", "Tensor", "FloatTensor")
@@ -15,23 +15,31 @@ _Sequence = ast.List | ast.Tuple
 
 def _inner(node: ast.AST | None) -> ast.expr | None:
     """`x` in `x.item()`, `x.data`, `float(x)` and `torch.tensor(x)`."""
-    if isinstance(node, ast.Attribute):
-        return node.value if node.attr == "data" else None
-    if not isinstance(node, ast.Call):
-        return None
-    if isinstance(node.func, ast.Attribute) and not naming.is_module(node.func.value):
-        return node.func.value if node.func.attr in _METHODS else None
-    return node.args[0] if node.args and syntax.calls(node, *_WRAPPERS) else None
+    match node:
+        case ast.Attribute(value=tensor, attr="data"):
+            return tensor
+        case ast.Call(func=ast.Attribute(value=tensor, attr=name)) if not naming.is_module(tensor):
+            if name in _METHODS:
+                return tensor
+        case ast.Call(args=[tensor, *_]) if syntax.calls(node, *_WRAPPERS):
+            return tensor
+    return None
 
 
 def _chain(node: ast.expr) -> list[ast.expr]:
     """From the node down to what its cuts are applied to."""
-    inner = _inner(node)
-    return [node, *_chain(inner)] if inner else [node]
+    chain = [node]
+    while inner := _inner(chain[-1]):
+        chain.append(inner)
+    return chain
+
+
+def _uncut(node: ast.expr) -> ast.expr:
+    return _chain(node)[-1]
 
 
 def _outermost(cut: ast.expr) -> ast.expr:
-    """With the cuts applied to it, and the `torch.tensor([...])` that it is an item of."""
+    """The cut with the further cuts applied to it, and any `torch.tensor([...])` around it."""
     whole = cut
     for above in syntax.ancestors(cut):
         if isinstance(above, _Sequence | ast.ListComp):
@@ -44,135 +52,141 @@ def _outermost(cut: ast.expr) -> ast.expr:
 
 
 def without_cut(cut: ast.AST | None) -> list[Edits]:
-    """The ways to do it, best first."""
+    """The ways to remove a cut, best first."""
     if not isinstance(cut, ast.expr) or _inner(cut) is None:
         return []
-    *cuts, bare = _chain(whole := _outermost(cut))
-    if syntax.calls(whole, "Parameter") and isinstance(
-        next(iter(syntax.targets(syntax.statement(whole))), 0), ast.Attribute
-    ):
+    whole = _outermost(cut)
+    *cuts, bare = _chain(whole)
+    targets = syntax.targets(syntax.statement(whole))
+    if syntax.calls(whole, "Parameter") and targets and isinstance(targets[0], ast.Attribute):
         return []  # a module takes nothing else under a parameter's name
     if isinstance(bare, _Sequence | ast.ListComp):
         return [[intents.replace(whole, _stacked(bare, bare))]]
-    is_built = any(syntax.calls(one, *_BUILDERS) for one in cuts)
-    if is_built and _is_list(bare):
-        return [[intents.replace(whole, f"{TORCH}.stack({quote(bare)})"), *_uncut_items(bare)]]
-    plain = intents.replace(whole, quote(bare, _cuts_in(bare) if is_built else ()))
+    inner_edits: Edits = []
+    if any(syntax.calls(node, *_BUILDERS) for node in cuts):
+        if _is_list(bare):
+            return [[intents.replace(whole, f"{TORCH}.stack({quote(bare)})"), *_uncut_items(bare)]]
+        inner_edits = _without_numbers(bare)
     if through := _straight_through(bare):
         return [[intents.replace(whole, through)]]
-    targets = [
-        node for target in syntax.targets(syntax.statement(whole)) for node in ast.walk(target)
-    ]
-    into_data = [
-        node for node in targets if isinstance(syntax.parent(node), ast.Subscript) and _inner(node)
-    ]
-    if into_data:  # a write through .data would cut the graph again
-        return [
-            [plain, *(intents.replace(node, quote(_inner(node) or node)) for node in into_data)]
-        ]
-    rebuilt = _rebuilt_from(whole)
-    return [[plain, *rebuilt], [plain]] if rebuilt else [[plain]]
+
+    plain = intents.replace(whole, quote(bare, inner_edits))
+    if uncut_targets := _without_data(targets):
+        return [[plain, *uncut_targets]]
+    if rebuilt := _rebuilt_from(whole):
+        return [[plain, *rebuilt], [plain]]
+    return [[plain]]
+
+
+def _without_data(targets: list[ast.expr]) -> Edits:
+    """`out.data[i] = ...` becomes `out[i] = ...`: a write through .data cuts the graph again."""
+    edits: Edits = []
+    for target in targets:
+        for node in ast.walk(target):
+            if isinstance(syntax.parent(node), ast.Subscript) and (tensor := _inner(node)):
+                edits.append(intents.replace(node, quote(tensor)))
+    return edits
 
 
 def _straight_through(value: ast.expr) -> str | None:
-    """In `x + (y - x)` the gradients of `x` would cancel, so the cut is meant for the bracket alone."""
+    """In `x + (y - x)` the gradients of `x` would cancel, so the cut is meant for the bracket."""
     match value:
-        case ast.BinOp(
-            left=first, op=ast.Add(), right=ast.BinOp(op=ast.Sub(), right=last) as difference
-        ):
+        case ast.BinOp(first, ast.Add(), ast.BinOp(_, ast.Sub(), last) as difference):
             if syntax.text(first) == syntax.text(last):
                 return f"{quote(first)} + {quote(difference)}.detach()"
     return None
 
 
-def _cuts_in(value: ast.expr) -> list[Intent]:
-    """Those that only make numbers, as in `torch.tensor(a.item() + b.item())`."""
-    numbers = [
-        node
-        for node in ast.walk(value)
-        if isinstance(node, ast.Call) and syntax.calls(node, "item", "float")
-    ]
-    return [intents.replace(node, quote(_chain(node)[-1])) for node in numbers if _inner(node)]
+def _without_numbers(value: ast.expr) -> Edits:
+    """Removes the cuts that only make numbers, as in `torch.tensor(a.item() + b.item())`."""
+    edits: Edits = []
+    for call in syntax.find_all(value, ast.Call):
+        if syntax.calls(call, "item", "float") and _inner(call):
+            edits.append(intents.replace(call, quote(_uncut(call))))
+    return edits
 
 
 def _stacked(node: ast.expr, whole: ast.expr) -> str:
+    """The code for one part of `whole`, a nested list, with torch.stack() at each level."""
     if isinstance(node, ast.ListComp):
-        return f"{TORCH}.stack({quote(node, [intents.replace(node.elt, _stacked(node.elt, node.elt))])})"
+        change = intents.replace(node.elt, _stacked(node.elt, node.elt))
+        return f"{TORCH}.stack({quote(node, [change])})"
     if isinstance(node, _Sequence):
-        return f"{TORCH}.stack([{', '.join(_stacked(item, whole) for item in node.elts)}])"
-    model = next((item for item in _items(whole) if syntax.variables(item)), None)
-    if model and not syntax.variables(node):  # a number among tensors
-        return f"{TORCH}.full_like({quote(_chain(model)[-1])}, {quote(node)})"
-    return quote(bare := _chain(node)[-1], _cuts_in(bare))
+        items = ", ".join(_stacked(item, whole) for item in node.elts)
+        return f"{TORCH}.stack([{items}])"
+    if not syntax.variables(node):  # a number among tensors
+        for item in _items(whole):
+            if syntax.variables(item):
+                return f"{TORCH}.full_like({quote(_uncut(item))}, {quote(node)})"
+    bare = _uncut(node)
+    return quote(bare, _without_numbers(bare))
 
 
 def _items(node: ast.expr) -> list[ast.expr]:
-    return (
-        [leaf for item in node.elts for leaf in _items(item)]
-        if isinstance(node, _Sequence)
-        else [node]
-    )
+    if not isinstance(node, _Sequence):
+        return [node]
+    items = []
+    for item in node.elts:
+        items += _items(item)
+    return items
 
 
 def _is_list(node: ast.expr) -> bool:
-    values = scopes.values_of(node) if isinstance(node, ast.Name) else ()
-    is_appended_to = f"{syntax.text(node)}.append(" in syntax.file_of(node).text
-    return is_appended_to or any(isinstance(value, ast.List | ast.ListComp) for value in values)
+    if f"{syntax.text(node)}.append(" in syntax.file_of(node).text:
+        return True
+    if not isinstance(node, ast.Name):
+        return False
+    return any(isinstance(value, ast.List | ast.ListComp) for value in scopes.values_of(node))
 
 
 def _uncut_items(collection: ast.expr) -> Edits:
-    values = scopes.values_of(collection) if isinstance(collection, ast.Name) else ()
-    items = [
-        item
-        for one in values
-        if isinstance(one, ast.expr)
-        for item in _items(getattr(one, "elt", one))
-    ]
-    return [intents.replace(item, quote(_chain(item)[-1])) for item in items if _inner(item)]
+    if not isinstance(collection, ast.Name):
+        return []
+    edits: Edits = []
+    for value in scopes.values_of(collection):
+        if isinstance(value, ast.arg):
+            continue
+        for item in _items(getattr(value, "elt", value)):
+            if _inner(item):
+                edits.append(intents.replace(item, quote(_uncut(item))))
+    return edits
 
 
 def _rebuilt_from(cut: ast.expr) -> Edits:
-    """Where the function later makes a tensor again of the variable that got the cut value."""
+    """Removes the later calls that make a tensor again of the variable that got the cut value."""
     statement = syntax.statement(cut)
-    names = {syntax.identifier(target) for target in syntax.targets(statement)}
+    names = set(map(syntax.identifier, syntax.targets(statement)))
     edits: Edits = []
     for node in syntax.own_nodes(syntax.scope(cut)):
-        is_later = isinstance(node, ast.Call) and syntax.start(node) > syntax.end(statement)
-        if (
-            is_later
-            and isinstance(node, ast.Call)
-            and syntax.calls(node, *_BUILDERS, "from_numpy", "Variable")
-        ):
-            *_, bare = _chain(whole := _outermost(node))
-            if whole is not bare and names & set(map(syntax.identifier, syntax.variables(bare))):
-                edits += [one for way in without_cut(whole)[-1:] for one in way[:1]]
+        if not isinstance(node, ast.Call) or syntax.start(node) <= syntax.end(statement):
+            continue
+        if not syntax.calls(node, *_BUILDERS, "from_numpy", "Variable"):
+            continue
+        whole = _outermost(node)
+        if names & syntax.identifiers(_uncut(whole)) and (alternatives := without_cut(whole)):
+            edits.append(alternatives[-1][0])
     return edits
 
 
 def rsample(draw: ast.AST | None) -> Intent | None:
-    is_draw = (
-        isinstance(draw, ast.Call)
-        and isinstance(draw.func, ast.Attribute)
-        and draw.func.attr == "sample"
-    )
-    method = getattr(draw, "func", None)
-    return intents.replace(method, f"{quote(method.value)}.rsample") if is_draw and method else None
+    match draw:
+        case ast.Call(func=ast.Attribute(value=distribution, attr="sample") as method):
+            return intents.replace(method, f"{quote(distribution)}.rsample")
+    return None
 
 
 def trainer_without_inference_mode() -> Edits:
-    trainers = [node for node in files.mentioning("Trainer") if syntax.calls(node, "Trainer")]
+    trainers = naming.calls_of("Trainer")
     return [intents.set_keyword(trainer, "inference_mode", "False") for trainer in trainers]
 
 
 def keep_result(call: ast.AST | None) -> Intent | None:
     """`self.norm(x)` becomes `x = self.norm(x)`."""
-    if isinstance(call, ast.Call) and isinstance(statement := syntax.parent(call), ast.Expr):
-        first = next(iter(call.args), None)
-        return (
-            intents.replace(statement, f"{first.id} = {quote(call)}")
-            if isinstance(first, ast.Name)
-            else None
-        )
+    match call:
+        case ast.Call(args=[ast.Name(id=name), *_]):
+            statement = syntax.parent(call)
+            if isinstance(statement, ast.Expr):
+                return intents.replace(statement, f"{name} = {quote(call)}")
     return None
 
 
@@ -185,21 +199,15 @@ def through_wrapper(call: ast.AST | None) -> Intent | None:
 
 
 def use_result(call: ast.AST | None) -> Edits:
-    """After `y = self.layer(x)`, of which nothing is made, the one statement that goes on from `x` takes `y`."""
-    match call and syntax.parent(call):
-        case (
-            ast.Assign(
-                targets=[ast.Name(id=result)], value=ast.Call(args=[ast.Name(id=given)])
-            ) as statement
-        ):
-            body = syntax.block(statement)
+    """After an unused `y = self.layer(x)`, the one statement that goes on from `x` takes `y`."""
+    if call is None:
+        return [None]
+    match syntax.parent(call):
+        case ast.Assign([ast.Name(result)], ast.Call(args=[ast.Name(given)])) as statement:
+            users = [item for item in syntax.following(statement) if given in flow.reads(item)]
         case _:
             return [None]
-    users = [item for item in body[body.index(statement) + 1 :] if given in flow.reads(item)]
     if len(users) != 1:
         return [None]
-    return [
-        intents.replace(read, result)
-        for read in syntax.variables(users[0])
-        if syntax.text(read) == given
-    ]
+    reads = syntax.variables(users[0])
+    return [intents.replace(read, result) for read in reads if syntax.text(read) == given]

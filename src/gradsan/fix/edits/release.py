@@ -13,80 +13,87 @@ from gradsan.source import files, syntax
 
 def gradient_clearing(zeroings: Iterable[Site]) -> list[tuple[ast.Expr, ast.Attribute]]:
     """Of these calls of zero_(), the statements that clear a gradient, each with the gradient."""
-    return [
-        (node, read)
-        for node in map(syntax.statement, syntax.nodes_at(tuple(dict.fromkeys(zeroings))))
-        if isinstance(node, ast.Expr)
-        for read in syntax.variables(node)
-        if isinstance(read, ast.Attribute) and read.attr == "grad"
-    ]
+    clearing = []
+    for statement in syntax.statements_at(tuple(dict.fromkeys(zeroings))):
+        if not isinstance(statement, ast.Expr):
+            continue
+        for read in syntax.variables(statement):
+            if isinstance(read, ast.Attribute) and read.attr == "grad":
+                clearing.append((statement, read))
+    return clearing
 
 
 def gradients(clearing: list[tuple[ast.Expr, ast.Attribute]]) -> list[Patch]:
-    return intents.patches(
-        [intents.replace(node, f"{syntax.text(gradient)} = None") for node, gradient in clearing]
-    )
+    edits = [intents.replace(node, f"{syntax.text(grad)} = None") for node, grad in clearing]
+    return intents.patches(edits)
 
 
 def forward_at(site: Site) -> ast.FunctionDef | None:
     source = files.load(site.file)
-    functions = [
-        node
-        for node in (source.with_word("def", expressions=False) if source else ())
-        if isinstance(node, ast.FunctionDef)
-    ]
-    return next((function for function in functions if function.lineno >= site.line), None)
+    if source is None:
+        return None
+    for node in source.with_word("def", expressions=False):
+        if isinstance(node, ast.FunctionDef) and node.lineno >= site.line:
+            return node
+    return None
 
 
 def context_name(function: ast.FunctionDef | None) -> str:
-    return function.args.args[0].arg if function and function.args.args else "ctx"
+    if function and function.args.args:
+        return function.args.args[0].arg
+    return "ctx"
 
 
 def _on_context(
-    function: ast.FunctionDef, names: list[str], context: type[ast.expr_context]
+    function: ast.FunctionDef, names: list[str], access: type[ast.expr_context]
 ) -> list[ast.Attribute]:
-    found = [
-        node for node in syntax.variables(function, context) if isinstance(node, ast.Attribute)
-    ]
-    return [
-        node
-        for node in found
-        if node.attr in names and syntax.text(node.value) == context_name(function)
-    ]
+    """Where a function loads or stores these attributes of its `ctx`."""
+    attributes = []
+    for node in syntax.variables(function, access):
+        match node:
+            case ast.Attribute(value=owner, attr=name) if name in names:
+                if syntax.text(owner) == context_name(function):
+                    attributes.append(node)
+    return attributes
 
 
 def context_store(forward: ast.FunctionDef, attributes: list[str]) -> ast.stmt | None:
-    return next(map(syntax.statement, _on_context(forward, attributes, ast.Store)), None)
+    targets = _on_context(forward, attributes, ast.Store)
+    return syntax.statement(targets[0]) if targets else None
 
 
 def save_for_backward(forward: ast.FunctionDef, attributes: list[str]) -> list[Patch]:
-    """Where one statement stores them all and nothing else is saved; otherwise they are stored detached."""
-    targets, store = _on_context(forward, attributes, ast.Store), context_store(forward, attributes)
-    methods = getattr(syntax.parent(forward), "body", [])
-    backward = next(
-        (node for node in methods if isinstance(node, ast.FunctionDef) and node.name == "backward"),
-        None,
-    )
-    pairs = [(target, syntax.value_for(target)) for target in targets]
-    detached = [
-        intents.replace(value, f"{quote(value)}.detach()") if value else None for _, value in pairs
-    ]
-    alone = store and syntax.flatten(syntax.targets(store)) == targets and None not in detached
-    if not (store and backward and alone) or "save_for_backward" in syntax.text(forward):
+    """Takes the tensors in these attributes off the `ctx`, or else stores them detached.
+
+    save_for_backward() is used only where one statement stores them all and nothing else is saved.
+    """
+    targets = _on_context(forward, attributes, ast.Store)
+    values = []
+    detached: Edits = []
+    for target in targets:
+        value = syntax.value_for(target)
+        if value is None:
+            return []
+        values.append(quote(value))
+        detached.append(intents.replace(value, f"{quote(value)}.detach()"))
+
+    store = context_store(forward, attributes)
+    backward = syntax.method_named(syntax.parent(forward), "backward")
+    if store is None or backward is None or "save_for_backward" in syntax.text(forward):
         return intents.patches(detached)
-    values = ", ".join(quote(value) for _, value in pairs if value)
-    edits: Edits = [
-        intents.replace(store, f"{context_name(forward)}.{new_call('save_for_backward')}({values})")
-    ]
-    saved, order = f"{context_name(backward)}.saved_tensors", [target.attr for target in targets]
-    reads = _on_context(backward, attributes, ast.Load)
-    together = syntax.parent(reads[0]) if reads else None
-    if (
-        isinstance(together, ast.Tuple)
-        and together.elts == reads
-        and [read.attr for read in reads] == order
-    ):
-        edits.append(intents.replace(together, saved))
-    else:
-        edits += [intents.replace(read, f"{saved}[{order.index(read.attr)}]") for read in reads]
+    if syntax.flatten(syntax.targets(store)) != targets:
+        return intents.patches(detached)
+    save = f"{context_name(forward)}.{new_call('save_for_backward')}({', '.join(values)})"
+    order = [target.attr for target in targets]
+    edits = [intents.replace(store, save), *_read_saved(backward, attributes, order)]
     return intents.patches(edits, detached)
+
+
+def _read_saved(backward: ast.FunctionDef, attributes: list[str], order: list[str]) -> Edits:
+    saved = f"{context_name(backward)}.saved_tensors"
+    reads = _on_context(backward, attributes, ast.Load)
+    if [read.attr for read in reads] == order:
+        together = syntax.parent(reads[0])
+        if isinstance(together, ast.Tuple) and together.elts == reads:
+            return [intents.replace(together, saved)]
+    return [intents.replace(read, f"{saved}[{order.index(read.attr)}]") for read in reads]

@@ -12,7 +12,10 @@ from gradsan.source import order, syntax
 def after_update(
     first: Stack, update: Stack, second: Stack, shared: Collection[Stack], own: Collection[Stack]
 ) -> Edits:
-    """The statements of the `shared` nodes run again, and those of the second loss's `own` nodes follow them."""
+    """Runs the statements of the `shared` nodes again after the update.
+
+    The statements of the second loss's `own` nodes follow them.
+    """
     calls = order.meeting(first, second)
     if calls is None:
         return [None]
@@ -27,15 +30,13 @@ def after_update(
     if not copied or not _have_the_same_inputs(rerun, earlier):
         return [None]
     moved = [item for item in rerun if item not in copied and not _is_read(item, earlier, rerun)]
-    return intents.rerun(
-        [*map(intents.delete, moved), intents.insert_after(barrier, *map(quote, rerun))]
-    )
+    inserted = intents.insert_after(barrier, *map(quote, rerun))
+    return intents.rerun([*map(intents.delete, moved), inserted])
 
 
 def _members(body: list[ast.stmt], stacks: Collection[Stack]) -> list[ast.stmt]:
     """The statements of the block that lead to these places, in order."""
-    found = {syntax.member_of(body, node) for stack in stacks for node in syntax.nodes_at(stack)}
-    return [item for item in body if item in found]
+    return sorted(syntax.members_of(body, syntax.nodes_at_all(stacks)), key=body.index)
 
 
 def _have_the_same_inputs(statements: list[ast.stmt], body: list[ast.stmt]) -> bool:
@@ -43,14 +44,14 @@ def _have_the_same_inputs(statements: list[ast.stmt], body: list[ast.stmt]) -> b
     made: set[str] = set()
     for item in statements:
         inputs = flow.inputs(item) - made
-        if any(inputs & flow.writes(later) for later in body[body.index(item) :]):
+        if inputs & flow.writes(*body[body.index(item) :]):
             return False
         made |= flow.writes(item)
     return True
 
 
 def _is_read(item: ast.stmt, body: list[ast.stmt], ignored: list[ast.stmt]) -> bool:
-    """Whether a statement that stays needs its result, directly or through others."""
+    """Whether a statement that stays needs the item's result, directly or through others."""
     results = flow.writes(item)
     for later in body[body.index(item) + 1 :]:
         if flow.reads(later) & results:

@@ -1,4 +1,4 @@
-"""Taking away what an edit has made pointless, such as `out = out` or a block with nothing left in it."""
+"""Taking away what an edit has made pointless, such as `out = out` or an empty block."""
 
 import ast
 from dataclasses import replace
@@ -9,23 +9,23 @@ from gradsan.source.files import SourceFile
 
 
 def tidied(intents: list[Intent], source: SourceFile) -> list[Intent]:
-    """For the intents of one file."""
+    """All the intents must be for this file."""
     intents = [_without_self_assignment(intent, source) for intent in intents]
     while block := _emptied_block(intents, source):
-        inside = [
-            intent
-            for intent in intents
-            if syntax.start(block) < intent.span[:2] < syntax.end(block)
-        ]
-        intents = [intent for intent in intents if intent not in inside]
-        intents.append(replace(inside[0], span=syntax.extent(block)))
+        inside = []
+        outside = []
+        for intent in intents:
+            if syntax.start(block) < intent.span[:2] < syntax.end(block):
+                inside.append(intent)
+            else:
+                outside.append(intent)
+        intents = [*outside, replace(inside[0], span=syntax.extent(block))]
     return intents
 
 
 def _nodes(intent: Intent, source: SourceFile) -> list[ast.expr | ast.stmt]:
-    return [
-        node for node in source.ending_at(*intent.span[2:]) if syntax.extent(node) == intent.span
-    ]
+    ending = source.ending_at(*intent.span[2:])
+    return [node for node in ending if syntax.extent(node) == intent.span]
 
 
 def _without_self_assignment(intent: Intent, source: SourceFile) -> Intent:
@@ -49,11 +49,13 @@ def _emptied_block(intents: list[Intent], source: SourceFile) -> ast.stmt | None
     removed = {intent.span for intent in intents if intent.action == "remove"}
     removed -= {intent.span for intent in intents if intent.action != "remove"}
     for intent in intents:
-        for node in _nodes(intent, source) if intent.span in removed else ():
+        if intent.span not in removed:
+            continue
+        for node in _nodes(intent, source):
             around = syntax.parent(node)
             if not (isinstance(around, ast.stmt) and _is_idle_without_its_body(around)):
                 continue
-            if all(syntax.extent(item) in removed for item in getattr(around, "body", ())):
+            if all(syntax.extent(item) in removed for item in syntax.body_of(around)):
                 return around
     return None
 

@@ -1,4 +1,4 @@
-"""Adding and moving step() and zero_grad(), and the statements that have to come after an update."""
+"""Adding and moving step() and zero_grad(), and the statements that must follow an update."""
 
 import ast
 
@@ -10,117 +10,108 @@ from gradsan.source import files, order, syntax
 
 
 def _statement(site: Site | None) -> ast.stmt | None:
-    return syntax.statement(node) if (node := files.node_at(site)) else None
+    node = files.node_at(site)
+    return syntax.statement(node) if node else None
 
 
 def _beside(statement: ast.stmt, stack: Stack) -> ast.stmt | None:
     """The statement of the same block that leads to the stack."""
-    return next(
-        filter(
-            None,
-            (syntax.member_of(syntax.block(statement), node) for node in syntax.nodes_at(stack)),
-        ),
-        None,
-    )
+    members = syntax.members_of(syntax.block(statement), syntax.nodes_at(stack))
+    return members[0] if members else None
 
 
 def clear_before(call: Stack, step: Site | None, optimizer: str) -> Edits:
     stepping = _statement(step)
-    first = stepping and _beside(stepping, call)
-    is_plain = first and not isinstance(first, syntax.Loop)
-    return [
-        intents.insert_before(first, f"{optimizer}.{new_call('zero_grad')}()")
-        if first and is_plain
-        else None
-    ]
+    if stepping is None:
+        return [None]
+    first = _beside(stepping, call)
+    if first is None or isinstance(first, syntax.Loop):
+        return [None]
+    return [intents.insert_before(first, f"{optimizer}.{new_call('zero_grad')}()")]
 
 
 def clear_after(step: Site | None, optimizer: str) -> Edits:
     stepping = _statement(step)
-    return [
-        intents.insert_after(stepping, f"{optimizer}.{new_call('zero_grad')}()")
-        if stepping
-        else None
-    ]
+    if stepping is None:
+        return [None]
+    return [intents.insert_after(stepping, f"{optimizer}.{new_call('zero_grad')}()")]
 
 
 def clear_by_hand(update: Site | None) -> Edits:
+    """Sets each .grad that the block of a hand-written update reads to None afterwards."""
     updating = _statement(update)
-    body = (
-        [item for item in syntax.block(updating) if not hasattr(item, "body")] if updating else []
-    )
-    reads = [
-        read
-        for item in body
-        for read in syntax.variables(item)
-        if syntax.identifier(read) == "grad"
-    ]
+    if updating is None:
+        return [None]
+    reads = []
+    for item in syntax.block(updating):
+        if not hasattr(item, "body"):
+            reads += syntax.reads_of(item, {"grad"})
+    if not reads:
+        return [None]
     lines = [f"{gradient} = None" for gradient in dict.fromkeys(map(syntax.text, reads))]
-    return [intents.insert_after(syntax.statement(reads[-1]), *lines) if reads else None]
+    return [intents.insert_after(syntax.statement(reads[-1]), *lines)]
 
 
 def _end_of_gradients(backward: ast.stmt) -> ast.stmt:
-    """Clipping and unscaling belong between a backward call and its step."""
-    body = syntax.block(backward)
-    for following in body[body.index(backward) + 1 :]:
-        if (
-            flow.clears_gradients(following)
-            or flow.trains(following)
-            or not flow.handles_gradients(following)
-        ):
+    """The last of the statements that clip or unscale right after a backward call, or that call."""
+    last = backward
+    for item in syntax.following(backward):
+        if flow.clears_gradients(item) or flow.trains(item) or not flow.handles_gradients(item):
             break
-        backward = following
-    return backward
+        last = item
+    return last
 
 
 def move(moved: Site | None, anchor: Site | None, *, after_clipping: bool = False) -> Edits:
-    """To just after the anchor."""
-    statement, place = _statement(moved), _statement(anchor)
-    if (
-        not isinstance(statement, ast.Expr)
-        or place is None
-        or syntax.scope(statement) is not syntax.scope(place)
-    ):
+    """Moves a call to just after the anchor, within one function."""
+    statement = _statement(moved)
+    place = _statement(anchor)
+    if not isinstance(statement, ast.Expr) or place is None:
         return [None]
-    return intents.move_after(statement, _end_of_gradients(place) if after_clipping else place)
+    if syntax.scope(statement) is not syntax.scope(place):
+        return [None]
+    if after_clipping:
+        place = _end_of_gradients(place)
+    return intents.move_after(statement, place)
 
 
 def step_after(step: Site | None, first: Stack, second: Stack) -> Edits:
-    """Moves an update from between two backward calls to below the second, also where helpers make all three."""
-    if (calls := order.meeting(first, second)) and (stepping := files.node_at(step)):
+    """Moves an update from between two backward calls to below the second."""
+    calls = order.meeting(first, second)
+    stepping = files.node_at(step)
+    if calls and stepping:  # a helper may take the step, and then its call is what moves
         before, after = map(syntax.statement, calls)
-        body, helper = syntax.block(after), getattr(syntax.scope(stepping), "name", "")
-        between = body[body.index(before) + 1 : body.index(after)] if before in body else []
+        helper = getattr(syntax.scope(stepping), "name", "")
+        later = syntax.following(before)
+        between = later[: later.index(after)] if after in later else []
         for item in between:
-            if (
-                isinstance(item, ast.Expr)
-                and syntax.calls(item.value, helper)
-                and not syntax.contains(item, stepping)
-            ):
+            calls_helper = isinstance(item, ast.Expr) and syntax.calls(item.value, helper)
+            if calls_helper and not syntax.contains(item, stepping):
                 return intents.move_after(item, _end_of_gradients(after))
     return move(step, innermost(second), after_clipping=True)
 
 
 def add_step(backward: Site | None, optimizer: str) -> Edits:
-    if (call := _statement(backward)) is None:
+    call = _statement(backward)
+    if call is None:
         return [None]
     return [intents.insert_after(_end_of_gradients(call), f"{optimizer}.{new_call('step')}()")]
 
 
 def compute_after(forward: Stack, update: Stack) -> Edits:
-    """Moves the statement of a forward pass, and those that go on from its result, below an update."""
-    for first in map(syntax.statement, syntax.nodes_at(forward)):
-        body, updating = syntax.block(first), _beside(first, update)
-        if updating is None or body.index(updating) <= body.index(first):
+    """Moves the statement of a forward pass, and those that use its result, below an update."""
+    for first in syntax.statements_at(forward):
+        updating = _beside(first, update)
+        later = syntax.following(first)
+        if updating is None or updating not in later:
             continue
         moved = [first]
-        for item in body[body.index(first) + 1 : body.index(updating) + 1]:
-            if any(flow.reads(item) & flow.writes(one) for one in moved):
+        for item in later[: later.index(updating) + 1]:
+            if flow.reads(item) & flow.writes(*moved):
                 moved.append(item)
-            elif any(flow.writes(item) & (flow.reads(one) | flow.writes(one)) for one in moved):
+            elif flow.writes(item) & (flow.reads(*moved) | flow.writes(*moved)):
                 return [None]
-        if updating not in moved and all(
-            isinstance(item, ast.Assign | ast.AugAssign) for item in moved
-        ):
+        only_assign = all(isinstance(item, ast.Assign | ast.AugAssign) for item in moved)
+        if only_assign and updating not in moved:
             return [*map(intents.delete, moved), intents.insert_after(updating, *map(quote, moved))]
     return [None]

@@ -1,4 +1,4 @@
-"""A variable that holds tensors, and how to write the same containers with each tensor changed."""
+"""A variable that holds tensors, and code that rebuilds its containers with each one changed."""
 
 import ast
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from gradsan.model.site import Stack
 from gradsan.source import effects, files, naming, syntax
 
 _UNKNOWN = "?"
-"""For what cannot be written: it does not parse, so no patch is made with it."""
+"""Stands for code that cannot be written. It does not parse, so no patch is made with it."""
 
 
 @dataclass
@@ -36,13 +36,13 @@ class Value:
 
 
 def as_containers(parts: Sequence[Part]) -> tuple[Part, ...]:
-    """Marks attributes as fields of a collection's items, so that they are not taken for the variable."""
-    return tuple(
-        replace(p, container="record")
-        if p.access == "attribute" and p.container not in RECORDS
-        else p
-        for p in parts
-    )
+    """Marks attributes as fields of a collection's items, and not as parts of the variable."""
+    marked = []
+    for part in parts:
+        if part.access == "attribute" and part.container not in RECORDS:
+            part = replace(part, container="record")
+        marked.append(part)
+    return tuple(marked)
 
 
 def detached(expression: str, layout: Sequence[Part], suffix: str = "") -> str:
@@ -52,13 +52,10 @@ def detached(expression: str, layout: Sequence[Part], suffix: str = "") -> str:
 def each_tensor(
     expression: str, layout: Sequence[Part], change: Callable[[str], str], item_names: str = "tuvw"
 ) -> str:
-    """The same containers, with each tensor in them changed."""
+    """Code for the same containers, with each tensor in them changed."""
     if not layout or not item_names:
         return change(expression)
-    part, item = layout[0], item_names[0]
-    inner = each_tensor(item, layout[1:], change, item_names[1:])
-    if part.mixed and len(layout) == 1:
-        inner += f" if {TORCH}.is_tensor({item}) else {item}"
+    part = layout[0]
     if part.container == "record":
         return _UNKNOWN
     if part.fields:
@@ -66,53 +63,60 @@ def each_tensor(
         if part.container == "frozen":
             return f"{imported('dataclasses.replace')}({expression}, {given})"
         return f"type({expression})({given})"
+
+    item = item_names[0]
+    inner = each_tensor(item, layout[1:], change, item_names[1:])
+    if part.mixed and len(layout) == 1:
+        inner += f" if {TORCH}.is_tensor({item}) else {item}"
+    items = f"{inner} for {item} in {expression}"
     if part.container == "deque":
-        return f"{imported('collections.deque')}(({inner} for {item} in {expression}), {expression}.maxlen)"
+        return f"{imported('collections.deque')}(({items}), {expression}.maxlen)"
     if part.container == "dict":
         return f"{{key: {inner} for key, {item} in {expression}.items()}}"
     if part.access == "attribute":
-        return f"{expression}._make({inner} for {item} in {expression})"
-    return (
-        f"tuple({inner} for {item} in {expression})"
-        if part.container == "tuple"
-        else f"[{inner} for {item} in {expression}]"
-    )
+        return f"{expression}._make({items})"
+    if part.container == "tuple":
+        return f"tuple({items})"
+    return f"[{items}]"
 
 
 def rebinding(variable: str, layout: Sequence[Part], suffix: str = "") -> str:
+    """The assignment that detaches a variable. Of a dict of mixed values, only one entry is."""
     if layout and layout[0].access == "key" and layout[0].mixed and layout[0].label != "...":
-        variable, layout = (
-            variable + str(layout[0]),
-            layout[1:],
-        )  # a dict of all sorts: only this entry
+        variable += str(layout[0])
+        layout = layout[1:]
     return f"{variable} = {detached(variable, layout, suffix)}"
 
 
 def rebound(value: Value, variable: str, layout: Sequence[Part], suffix: str = "") -> str:
-    """An LSTM's state is a pair and a GRU's a tensor, so a program that can build either needs an edit for both."""
-    node = files.node_at(value.made[0]) if value.made else None
-    if (
-        node
-        and isinstance(node, ast.Call)
-        and [part.container for part in layout] in ([], ["tuple"])
-    ):
-        store = syntax.statement(node)
-        is_unpacked = isinstance(store, ast.Return) or any(
-            isinstance(t, ast.Tuple) for t in syntax.targets(store)
-        )
-        if is_unpacked and _class_is_chosen(syntax.identifier(node)):
-            pair = f"tuple(t.detach(){suffix} for t in {variable})"
-            return f"{variable} = {variable}.detach(){suffix} if {TORCH}.is_tensor({variable}) else {pair}"
-    return rebinding(variable, layout, suffix)
+    """Like `rebinding`, but it also serves a program that can build either an LSTM or a GRU.
+
+    An LSTM's state is a pair and a GRU's a tensor.
+    """
+    containers = [part.container for part in layout]
+    if containers not in ([], ["tuple"]) or not _is_state_of_a_chosen_layer(value):
+        return rebinding(variable, layout, suffix)
+    single = f"{variable}.detach(){suffix}"
+    pair = f"tuple(t.detach(){suffix} for t in {variable})"
+    return f"{variable} = {single} if {TORCH}.is_tensor({variable}) else {pair}"
+
+
+def _is_state_of_a_chosen_layer(value: Value) -> bool:
+    call = files.innermost_node(value.made)
+    if not isinstance(call, ast.Call):
+        return False
+    store = syntax.statement(call)
+    is_unpacked = any(isinstance(target, ast.Tuple) for target in syntax.targets(store))
+    if not is_unpacked and not isinstance(store, ast.Return):
+        return False
+    return _class_is_chosen(syntax.identifier(call))
 
 
 def _class_is_chosen(layer: str) -> bool:
-    """Whether the program picks the class of a layer as it runs: from a table, by a variable or in branches."""
+    """Whether a layer's class is picked at run time: from a table, by a variable or in branches."""
     classes = set()
-    for store in naming.stores(layer):
-        target = syntax.stores_into(store, layer)
-        built = syntax.value_for(target) if target and isinstance(store, ast.Assign) else None
-        built = built and effects.base(built)  # without .to(device)
+    for value in naming.assigned_values(layer):
+        built = effects.base(value)  # without .to(device)
         if isinstance(built, ast.IfExp):
             return True
         if not isinstance(built, ast.Call):

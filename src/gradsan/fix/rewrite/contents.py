@@ -9,9 +9,9 @@ from gradsan.model.intent import ON_STATEMENTS, Intent, Quote, Span, fill
 from gradsan.source import syntax
 from gradsan.source.files import SourceFile
 
-OURS = "_gradsan_"
-"""What the names start with that stand for tokens."""
-NEW_CALL = OURS + "call_"
+PLACEHOLDER = "_gradsan_"
+"""The prefix of the names that stand in for an intent's tokens while its code is parsed."""
+NEW_CALL = PLACEHOLDER + "call_"
 
 
 class UnwritableError(Exception):
@@ -30,7 +30,8 @@ class Copy(NamedTuple):
 class Contents:
     intent: Intent
     target: ast.expr | ast.stmt
-    own: list[ast.AST] = field(default_factory=list)
+    new_nodes: list[ast.AST] = field(default_factory=list)
+    """The nodes of the intent's own code."""
     copies: list[Copy] = field(default_factory=list)
 
     @property
@@ -40,21 +41,16 @@ class Contents:
 
 def find(source: SourceFile, span: Span, *, is_statement: bool) -> ast.expr | ast.stmt:
     for node in source.ending_at(*span[2:]):
-        # Before Python 3.12 the places of the parts of an f-string are not reliable.
-        is_reliable = not any(isinstance(above, ast.JoinedStr) for above in syntax.ancestors(node))
-        if (
-            is_reliable
-            and syntax.extent(node) == span
-            and isinstance(node, ast.stmt) == is_statement
-        ):
+        if any(isinstance(above, ast.JoinedStr) for above in syntax.ancestors(node)):
+            continue  # before Python 3.12, the positions inside an f-string are not reliable
+        if syntax.extent(node) == span and isinstance(node, ast.stmt) == is_statement:
             return node
     raise UnwritableError
 
 
 def of(source: SourceFile, intent: Intent) -> Contents:
-    contents = Contents(
-        intent, find(source, intent.span, is_statement=intent.action in ON_STATEMENTS)
-    )
+    target = find(source, intent.span, is_statement=intent.action in ON_STATEMENTS)
+    contents = Contents(intent, target)
     _add_code(contents, intent.action, intent.code, 0)
     return contents
 
@@ -66,8 +62,8 @@ def _add_code(contents: Contents, action: str, code: str, loops: int) -> None:
 
     def spell(part: Quote | str) -> str:
         if isinstance(part, str):
-            return f"{OURS}module.{part}"
-        name = f"{OURS}{len(quotes)}"
+            return f"{PLACEHOLDER}module.{part}"
+        name = f"{PLACEHOLDER}{len(quotes)}"
         quotes[name] = part
         return name
 
@@ -76,13 +72,13 @@ def _add_code(contents: Contents, action: str, code: str, loops: int) -> None:
     except SyntaxError as error:
         raise UnwritableError from error
     for node, depth in _with_loops(tree, loops):
-        contents.own.append(node)
+        contents.new_nodes.append(node)
         if isinstance(node, ast.Name) and node.id in quotes:
             _add_quote(contents, quotes[node.id], depth)
 
 
 def _with_loops(node: ast.AST, loops: int) -> Iterator[tuple[ast.AST, int]]:
-    """Each node with the number of loops that repeat it. What a loop goes through is evaluated once."""
+    """Each node with the number of loops that repeat it. A loop's iterable is evaluated once."""
     yield node, loops
     if isinstance(node, syntax.Comprehension):
         first, *others = node.generators
@@ -106,10 +102,9 @@ def _add_quote(contents: Contents, quote: Quote, loops: int) -> None:
         if action == "replace":
             replaced.add(changed)
             if isinstance(getattr(changed, "ctx", None), ast.Store) and code.isidentifier():
-                contents.own.append(ast.Name(code, ast.Store()))  # a variable is renamed
-        _add_code(
-            contents, action, code, loops + len(syntax.loops(changed)) - len(syntax.loops(quoted))
-        )
+                contents.new_nodes.append(ast.Name(code, ast.Store()))  # a variable is renamed
+        loops_in_quote = len(syntax.loops(changed)) - len(syntax.loops(quoted))
+        _add_code(contents, action, code, loops + loops_in_quote)
     pending: list[ast.AST] = [quoted]
     for node in pending:
         if node not in replaced:

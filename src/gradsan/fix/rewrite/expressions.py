@@ -2,43 +2,63 @@
 
 import libcst as cst
 
-_ATOM, _POWER, _UNARY, _COMPARISON, _CONDITIONAL, _BARE = 15, 13, 12, 5, 1, 0
+_Gap = cst.BaseParenthesizableWhitespace
+_LineBreak = cst.ParenthesizedWhitespace
+_NO_SPACE = cst.SimpleWhitespace("")
+
+# Python's operator precedence: a higher number binds more tightly.
+_BARE = 0
+_CONDITIONAL = 1
+_COMPARISON = 5
+_UNARY = 12
+_ATOM = 15
 _OPERATORS: dict[type, int] = {
-    **{
-        cst.Or: 2,
-        cst.And: 3,
-        cst.Not: 4,
-        cst.BitOr: 6,
-        cst.BitXor: 7,
-        cst.BitAnd: 8,
-        cst.Power: _POWER,
-    },
-    **dict.fromkeys((cst.LeftShift, cst.RightShift), 9),
-    **dict.fromkeys((cst.Add, cst.Subtract), 10),
-    **dict.fromkeys(
-        (cst.Multiply, cst.Divide, cst.FloorDivide, cst.Modulo, cst.MatrixMultiply), 11
-    ),
+    cst.Or: 2,
+    cst.And: 3,
+    cst.Not: 4,
+    cst.BitOr: 6,
+    cst.BitXor: 7,
+    cst.BitAnd: 8,
+    cst.LeftShift: 9,
+    cst.RightShift: 9,
+    cst.Add: 10,
+    cst.Subtract: 10,
+    cst.Multiply: 11,
+    cst.Divide: 11,
+    cst.FloorDivide: 11,
+    cst.Modulo: 11,
+    cst.MatrixMultiply: 11,
+    cst.Power: 13,
 }
 _OTHERS: dict[type, int] = {
-    **{cst.Comparison: _COMPARISON, cst.IfExp: _CONDITIONAL, cst.Lambda: _CONDITIONAL},
-    **dict.fromkeys((cst.Await, cst.Integer), _ATOM - 1),  # `1.detach()` does not parse
-    **dict.fromkeys((cst.Tuple, cst.Yield, cst.NamedExpr, cst.GeneratorExp), _BARE),
+    cst.Tuple: _BARE,
+    cst.Yield: _BARE,
+    cst.NamedExpr: _BARE,
+    cst.GeneratorExp: _BARE,
+    cst.IfExp: _CONDITIONAL,
+    cst.Lambda: _CONDITIONAL,
+    cst.Comparison: _COMPARISON,
+    cst.Await: _ATOM - 1,
+    cst.Integer: _ATOM - 1,  # `1.detach()` does not parse
 }
 
 
-def _binding(node: cst.CSTNode) -> int:
+def _precedence(node: cst.CSTNode) -> int:
     if isinstance(node, cst.BinaryOperation | cst.BooleanOperation | cst.UnaryOperation):
         return _OPERATORS.get(type(node.operator), _UNARY)
     return _OTHERS.get(type(node), _ATOM)
 
 
-def _least_binding(parent: cst.CSTNode, place: cst.CSTNode) -> int:
-    """What an expression needs in order to stand in a place without brackets."""
+def _required_precedence(parent: cst.CSTNode, place: cst.CSTNode) -> int:
+    """The precedence that an expression needs in order to stand in a place without brackets."""
     if isinstance(parent, cst.BinaryOperation | cst.BooleanOperation):
-        is_power = isinstance(parent.operator, cst.Power)
-        return _binding(parent) + (parent.left is place if is_power else parent.right is place)
+        # `**` groups from the right, and every other operator from the left.
+        tighter_side = parent.left if isinstance(parent.operator, cst.Power) else parent.right
+        if place is tighter_side:
+            return _precedence(parent) + 1
+        return _precedence(parent)
     if isinstance(parent, cst.UnaryOperation):
-        return _binding(parent)
+        return _precedence(parent)
     if isinstance(parent, cst.Attribute | cst.Subscript | cst.Call | cst.Await):
         return _ATOM
     if isinstance(
@@ -53,115 +73,111 @@ def _least_binding(parent: cst.CSTNode, place: cst.CSTNode) -> int:
 def placed(
     new: cst.BaseExpression, place: cst.BaseExpression, parent: cst.CSTNode
 ) -> cst.BaseExpression:
-    """The expression as it must be written in a place. Brackets there stay if lines are broken inside them."""
-    if any(
-        isinstance(one.whitespace_after, cst.ParenthesizedWhitespace) for one in place.lpar
-    ) or any(isinstance(one.whitespace_before, cst.ParenthesizedWhitespace) for one in place.rpar):
+    """The expression with the brackets that it needs in a place."""
+    if _brackets_break_lines(place):
         return new.with_changes(lpar=[*place.lpar, *new.lpar], rpar=[*new.rpar, *place.rpar])
-    is_assigned = (
-        isinstance(parent, cst.Assign | cst.Return | cst.Index)
-        and isinstance(new, cst.Tuple)
-        and new.elements
-    )
-    if new.lpar or is_assigned or _binding(new) >= _least_binding(parent, place):
+    if new.lpar or _precedence(new) >= _required_precedence(parent, place):
         return new
-    return new.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+    takes_a_bare_tuple = isinstance(parent, cst.Assign | cst.Return | cst.Index)
+    if takes_a_bare_tuple and isinstance(new, cst.Tuple) and new.elements:
+        return new
+    return _bracketed(new)
 
 
-def _gap_after(argument: cst.Arg) -> cst.BaseParenthesizableWhitespace:
-    return (
-        argument.comma.whitespace_after
-        if isinstance(argument.comma, cst.Comma)
-        else argument.whitespace_after_arg
-    )
+def _brackets_break_lines(node: cst.BaseExpression) -> bool:
+    gaps = [bracket.whitespace_after for bracket in node.lpar]
+    gaps += [bracket.whitespace_before for bracket in node.rpar]
+    return _LineBreak in map(type, gaps)
+
+
+def _bracketed(node: cst.BaseExpression) -> cst.BaseExpression:
+    return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+
+
+def _gap_after(argument: cst.Arg) -> _Gap:
+    if isinstance(argument.comma, cst.Comma):
+        return argument.comma.whitespace_after
+    return argument.whitespace_after_arg
+
+
+def _gap_before(call: cst.Call, position: int) -> _Gap:
+    if position == 0:
+        return call.whitespace_before_args
+    return _gap_after(call.args[position - 1])
 
 
 def _position(call: cst.Call, name: str) -> int | None:
-    return next(
-        (i for i, one in enumerate(call.args) if one.keyword and one.keyword.value == name), None
-    )
+    for position, argument in enumerate(call.args):
+        if argument.keyword and argument.keyword.value == name:
+            return position
+    return None
 
 
 def with_keyword(call: cst.Call, name: str, value: cst.BaseExpression) -> cst.Call:
-    arguments, nothing = list(call.args), cst.SimpleWhitespace("")
-    if (position := _position(call, name)) is not None:
+    arguments = list(call.args)
+    position = _position(call, name)
+    if position is not None:
         arguments[position] = arguments[position].with_changes(value=value)
         return call.with_changes(args=arguments)
-    new = cst.Arg(value, cst.Name(name), cst.AssignEqual(nothing, nothing))
-    if arguments:
-        last = arguments.pop()
-        before, closing = (
-            _gap_after(arguments[-1]) if arguments else call.whitespace_before_args,
-            _gap_after(last),
-        )
-        gap: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace(" ")
-        if isinstance(before, cst.ParenthesizedWhitespace) and isinstance(
-            closing, cst.ParenthesizedWhitespace
-        ):
-            gap = closing.with_changes(
-                last_line=before.last_line
-            )  # one argument to a line: each keeps its comment
-            closing = cst.ParenthesizedWhitespace(
-                indent=closing.indent, last_line=closing.last_line
-            )
-        bare = isinstance(last.value, cst.GeneratorExp) and not last.value.lpar
-        given = (
-            last.value.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
-            if bare
-            else last.value
-        )
-        arguments.append(
-            last.with_changes(
-                value=given, comma=cst.Comma(nothing, gap), whitespace_after_arg=nothing
-            )
-        )
-        if isinstance(last.comma, cst.Comma):
-            new = new.with_changes(comma=cst.Comma(nothing, closing))
-        else:
-            new = new.with_changes(whitespace_after_arg=closing)
-    return call.with_changes(args=[*arguments, new])
+    new = cst.Arg(value, cst.Name(name), cst.AssignEqual(_NO_SPACE, _NO_SPACE))
+    if not arguments:
+        return call.with_changes(args=[new])
+
+    last = arguments.pop()
+    before = _gap_before(call, len(arguments))
+    closing = _gap_after(last)
+    gap: _Gap = cst.SimpleWhitespace(" ")
+    if isinstance(before, _LineBreak) and isinstance(closing, _LineBreak):
+        # There is one argument to a line, and each keeps its comment.
+        gap = closing.with_changes(last_line=before.last_line)
+        closing = _LineBreak(indent=closing.indent, last_line=closing.last_line)
+    if isinstance(last.comma, cst.Comma):
+        new = new.with_changes(comma=cst.Comma(_NO_SPACE, closing))
+    else:
+        new = new.with_changes(whitespace_after_arg=closing)
+    last = last.with_changes(comma=cst.Comma(_NO_SPACE, gap), whitespace_after_arg=_NO_SPACE)
+    if isinstance(last.value, cst.GeneratorExp) and not last.value.lpar:
+        last = last.with_changes(value=_bracketed(last.value))
+    return call.with_changes(args=[*arguments, last, new])
 
 
 def without_keyword(call: cst.Call, name: str) -> cst.Call:
-    if (position := _position(call, name)) is None:
+    position = _position(call, name)
+    if position is None:
         return call
     arguments = list(call.args)
     dropped = arguments.pop(position)
-    before = _gap_after(arguments[position - 1]) if position else call.whitespace_before_args
-    gap = _joined(before, _gap_after(dropped), is_last=position == len(arguments))
-    if not position:
-        is_empty = not arguments and not _comments(gap)
-        return call.with_changes(
-            args=arguments, whitespace_before_args=cst.SimpleWhitespace("") if is_empty else gap
-        )
+    is_last = position == len(arguments)
+    gap = _joined(_gap_before(call, position), _gap_after(dropped), is_last=is_last)
+    if position == 0:
+        if not arguments and not _comments(gap):
+            gap = _NO_SPACE
+        return call.with_changes(args=arguments, whitespace_before_args=gap)
     previous = arguments[position - 1]
     if isinstance(dropped.comma, cst.Comma):
-        arguments[position - 1] = previous.with_changes(comma=cst.Comma(whitespace_after=gap))
+        previous = previous.with_changes(comma=cst.Comma(whitespace_after=gap))
     else:
-        arguments[position - 1] = previous.with_changes(
-            comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=gap
-        )
+        previous = previous.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=gap)
+    arguments[position - 1] = previous
     return call.with_changes(args=arguments)
 
 
-def _comments(gap: cst.BaseParenthesizableWhitespace) -> list[cst.Comment]:
-    if not isinstance(gap, cst.ParenthesizedWhitespace):
+def _comments(gap: _Gap) -> list[cst.Comment]:
+    if not isinstance(gap, _LineBreak):
         return []
-    return list(filter(None, [gap.first_line.comment, *(line.comment for line in gap.empty_lines)]))
+    lines: list[cst.TrailingWhitespace | cst.EmptyLine] = [gap.first_line, *gap.empty_lines]
+    return [line.comment for line in lines if line.comment]
 
 
-def _joined(
-    before: cst.BaseParenthesizableWhitespace,
-    after: cst.BaseParenthesizableWhitespace,
-    *,
-    is_last: bool,
-) -> cst.BaseParenthesizableWhitespace:
-    """The one gap that is left of the two around an argument."""
-    if not isinstance(before, cst.ParenthesizedWhitespace):
-        return after if is_last or isinstance(after, cst.ParenthesizedWhitespace) else before
-    if not isinstance(after, cst.ParenthesizedWhitespace):
-        return after if is_last and not _comments(before) else before
-    kept = [
-        cst.EmptyLine(whitespace=before.last_line, comment=comment) for comment in _comments(after)
-    ]
-    return before.with_changes(empty_lines=[*before.empty_lines, *kept], last_line=after.last_line)
+def _joined(before: _Gap, after: _Gap, *, is_last: bool) -> _Gap:
+    """The one gap that is left of the two around a dropped argument. No comment is lost."""
+    if isinstance(before, _LineBreak) and isinstance(after, _LineBreak):
+        lines = list(before.empty_lines)
+        for comment in _comments(after):
+            lines.append(cst.EmptyLine(whitespace=before.last_line, comment=comment))
+        return before.with_changes(empty_lines=lines, last_line=after.last_line)
+    if isinstance(after, _LineBreak):
+        return after
+    if is_last and not _comments(before):
+        return after
+    return before

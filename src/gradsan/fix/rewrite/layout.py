@@ -1,13 +1,17 @@
-"""How statements lie on the lines of a file. Only the lines that change are parsed, which keeps long files quick."""
+"""How statements lie on the lines of a file.
+
+libcst parses only the lines that change, which keeps long files quick.
+"""
 
 import ast
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsan.source import syntax
-from gradsan.source.files import SourceFile
+from gradsan.source.files import SourceFile, first_line
 
-_OF_THE_FILE = re.compile(r"#!|#.*coding[:=]")
+_SHEBANG_OR_ENCODING = re.compile(r"#!|#.*coding[:=]")
 
 
 class Lines(NamedTuple):
@@ -24,9 +28,13 @@ def indent_of(source: SourceFile, line: int) -> str:
 
 
 def indent_unit(source: SourceFile) -> str:
-    inner = (node for top in source.tree.body for node in sorted(ast.walk(top), key=syntax.start))
-    heads = (node for node in inner if isinstance(node, ast.stmt) and starts_a_line(node))
-    return next(filter(None, (indent_of(source, node.lineno) for node in heads)), "    ")
+    """The indentation of the file's first indented statement."""
+    for top in source.tree.body:
+        for node in in_order([top]):
+            indent = indent_of(source, node.lineno)
+            if indent and starts_a_line(node):
+                return indent
+    return "    "
 
 
 def starts_a_line(node: ast.stmt) -> bool:
@@ -38,9 +46,8 @@ def starts_a_line(node: ast.stmt) -> bool:
 
 def lines_around(node: ast.AST) -> Lines:
     statement = syntax.statement(node)
-    while syntax.is_elif(statement) or not starts_a_line(
-        syntax.block(statement)[0]
-    ):  # as in `if x: f()`
+    # An `elif`, and the body in `if x: f()`, can only be parsed with the statement around them.
+    while syntax.is_elif(statement) or not starts_a_line(syntax.block(statement)[0]):
         statement = syntax.statement(syntax.parent(statement) or statement)
     body = syntax.block(statement)
     first = last = body.index(statement)
@@ -52,26 +59,31 @@ def lines_around(node: ast.AST) -> Lines:
 
 
 def _with_comments(node: ast.stmt) -> int:
-    """The first line, counting decorators and the comments directly above."""
-    source, body = syntax.file_of(node), syntax.block(node)
-    line = min(
-        [node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))]
-    )
-    floor = syntax.end(body[place - 1])[0] if (place := body.index(node)) else 0
-    mark = indent_of(source, node.lineno) + "#"
-    while line - 1 > floor and source.line(line - 1).startswith(mark):
-        if line <= 3 and _OF_THE_FILE.match(source.line(line - 1)):
+    """A statement's first line, counting decorators and the comments directly above."""
+    source = syntax.file_of(node)
+    body = syntax.block(node)
+    position = body.index(node)
+    previous_end = syntax.end(body[position - 1])[0] if position else 0
+    comment = indent_of(source, node.lineno) + "#"
+    line = first_line(node)
+    while line - 1 > previous_end and source.line(line - 1).startswith(comment):
+        if line <= 3 and _SHEBANG_OR_ENCODING.match(source.line(line - 1)):
             break
         line -= 1
     return line
 
 
 def in_order(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """With those inside them, as they stand in the text."""
-    inner = (
-        node
-        for statement in statements
-        for node in ast.walk(statement)
-        if isinstance(node, ast.stmt)
-    )
+    """The statements and those inside them, as they stand in the text."""
+    inner = []
+    for statement in statements:
+        inner += syntax.find_all(statement, ast.stmt)
     return sorted(inner, key=syntax.start)
+
+
+def common_start(old: Sequence[str], new: Sequence[str]) -> int:
+    """How many characters, or lines, two texts share at their start."""
+    for position, (a, b) in enumerate(zip(old, new, strict=False)):
+        if a != b:
+            return position
+    return min(len(old), len(new))

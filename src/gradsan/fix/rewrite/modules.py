@@ -6,43 +6,56 @@ from gradsan.source import syntax
 
 
 def spelling(module: str, place: ast.AST) -> str | None:
-    """None if no import that has run by then leads to the module."""
+    """How code at a place names a module. None if no import that has run by then leads to it."""
     bound = _imports(place)
+    if module in bound:
+        return bound[module]
     package, _, rest = module.partition(".")
-    return bound.get(module) or (f"{bound[package]}.{rest}" if package in bound else None)
+    if package in bound:
+        return f"{bound[package]}.{rest}"
+    return None
 
 
 def _imports(place: ast.AST) -> dict[str, str]:
+    """`{"torch.nn": "nn"}` after `from torch import nn`."""
     bound: dict[str, str] = {}
     for node in _visible(place):
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):
-                bound.setdefault(
-                    f"{'.' * node.level}{node.module}.{alias.name}", alias.asname or alias.name
-                )
+                module = f"{'.' * node.level}{node.module}.{alias.name}"
+                bound.setdefault(module, alias.asname or alias.name)
+            elif alias.asname:
+                bound.setdefault(alias.name, alias.asname)
             else:
-                name = alias.name if alias.asname else alias.name.partition(".")[0]
-                bound.setdefault(name, alias.asname or name)
+                package = alias.name.partition(".")[0]
+                bound.setdefault(package, package)
     return bound
 
 
 def _visible(place: ast.AST) -> list[ast.Import | ast.ImportFrom]:
-    """Those in the blocks around a place and before it, nearest block first. Not those in another branch."""
-    around = [node for node in (place, *syntax.ancestors(place)) if isinstance(node, ast.stmt)]
-    blocks = [node for node in around if not isinstance(syntax.parent(node), ast.ClassDef)]
-    earlier = (
-        other
-        for node in blocks
-        for other in syntax.block(node)
-        if syntax.start(other) < syntax.start(node)
-    )
-    return [node for node in earlier if isinstance(node, ast.Import | ast.ImportFrom)]
+    """The earlier imports in the blocks around a place, nearest block first."""
+    imports = []
+    for node in (place, *syntax.ancestors(place)):
+        if not isinstance(node, ast.stmt) or isinstance(syntax.parent(node), ast.ClassDef):
+            continue
+        for other in syntax.block(node):
+            if other is node:
+                break
+            if isinstance(other, ast.Import | ast.ImportFrom):
+                imports.append(other)
+    return imports
 
 
 def place_for_import(place: ast.AST) -> tuple[str, ast.stmt]:
-    """After the last import above, since a program may have to set its environment before torch is loaded."""
-    body = syntax.file_of(place).tree.body
-    if imports := [node for node in _visible(place) if node in body]:
+    """The action and the anchor that add an import for code at a place.
+
+    It goes after the last import above, since a program may set its environment before it loads
+    torch.
+    """
+    tree = syntax.file_of(place).tree
+    imports = [node for node in _visible(place) if node in tree.body]
+    if imports:
         return "after", imports[-1]
-    has_docstring = ast.get_docstring(syntax.file_of(place).tree) is not None
-    return ("after" if has_docstring else "before"), body[0]
+    if ast.get_docstring(tree) is not None:
+        return "after", tree.body[0]
+    return "before", tree.body[0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import libcst as cst
@@ -21,7 +20,7 @@ class Change:
     instead: Statements | None = None
     unwraps: bool = False
     is_moved: bool = False
-    """Its comments go with a quote of it."""
+    """The statement is quoted somewhere else, and its comments go there with it."""
 
 
 def with_leading(statements: Statements, lines: Sequence[cst.EmptyLine]) -> Statements:
@@ -29,37 +28,51 @@ def with_leading(statements: Statements, lines: Sequence[cst.EmptyLine]) -> Stat
     return [first.with_changes(leading_lines=[*lines, *first.leading_lines]), *statements[1:]]
 
 
-def _changed(own: Statement, change: Change) -> Statements:
+def body_of(block: cst.IndentedBlock) -> Statements:
+    return [item for item in block.body if isinstance(item, Statement)]
+
+
+def _changed(statement: Statement, change: Change) -> Statements:
     # What lies above the last blank line belongs to the place, and not to the statement.
-    split = max((i + 1 for i, line in enumerate(own.leading_lines) if not line.comment), default=0)
-    above, comments = own.leading_lines[:split], list(own.leading_lines[split:])
-    middle: Statements = [own.with_changes(leading_lines=comments)]
-    if change.unwraps and isinstance(own, cst.BaseCompoundStatement):
-        block = own.body
-        if isinstance(block, cst.IndentedBlock):
-            comments += [cst.EmptyLine(comment=block.header.comment)] * bool(block.header.comment)
-            middle = [one for one in block.body if isinstance(one, Statement)]
-        else:
-            suite = cst.ensure_type(block, cst.SimpleStatementSuite)
-            middle = [
-                cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace)
-            ]
-        middle = with_leading(middle, comments)
-    elif change.instead is not None:
+    above = list(statement.leading_lines)
+    comments: list[cst.EmptyLine] = []
+    while above and above[-1].comment:
+        comments.insert(0, above.pop())
+    if change.unwraps and isinstance(statement, cst.BaseCompoundStatement):
+        middle = _unwrapped(statement.body, comments)
+    elif change.instead is None:
+        middle = [statement.with_changes(leading_lines=comments)]
+    else:
         middle = list(change.instead) or [cst.SimpleStatementLine([cst.Expr(cst.Name(GONE))])]
-        ending = own.trailing_whitespace if isinstance(own, cst.SimpleStatementLine) else None
-        if ending and ending.comment and not change.is_moved:
-            last = middle[-1]
-            if (
-                change.instead
-                and isinstance(last, cst.SimpleStatementLine)
-                and not last.trailing_whitespace.comment
-            ):
-                middle[-1] = last.with_changes(trailing_whitespace=ending)
-            else:
-                comments.append(cst.EmptyLine(comment=ending.comment))
-        middle = middle if change.is_moved else with_leading(middle, comments)
+        if not change.is_moved:
+            middle = _with_comments_of(statement, middle, comments, is_removed=not change.instead)
     return with_leading([*change.before, *middle, *change.after], above)
+
+
+def _unwrapped(block: cst.BaseSuite, comments: list[cst.EmptyLine]) -> Statements:
+    if isinstance(block, cst.IndentedBlock):
+        if block.header.comment:
+            comments = [*comments, cst.EmptyLine(comment=block.header.comment)]
+        return with_leading(body_of(block), comments)
+    suite = cst.ensure_type(block, cst.SimpleStatementSuite)
+    line = cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace)
+    return with_leading([line], comments)
+
+
+def _with_comments_of(
+    old: Statement, new: Statements, comments: list[cst.EmptyLine], *, is_removed: bool
+) -> Statements:
+    """The comment at the old line's end goes to the end of the new code if it can, else above."""
+    if isinstance(old, cst.SimpleStatementLine) and old.trailing_whitespace.comment:
+        last = new[-1]
+        has_room = (
+            isinstance(last, cst.SimpleStatementLine) and not last.trailing_whitespace.comment
+        )
+        if has_room and not is_removed:
+            new = [*new[:-1], last.with_changes(trailing_whitespace=old.trailing_whitespace)]
+        else:
+            comments = [*comments, cst.EmptyLine(comment=old.trailing_whitespace.comment)]
+    return with_leading(new, comments)
 
 
 class Changer(cst.CSTTransformer):
@@ -67,7 +80,8 @@ class Changer(cst.CSTTransformer):
         self.changes = changes
 
     def on_leave(self, original_node: cst.CSTNode, updated_node: cst.CSTNode) -> Any:
-        old, new = original_node, updated_node
+        old = original_node
+        new = updated_node
         if isinstance(new, cst.BaseCompoundStatement) and old in self.changes:
             return cst.FlattenSentinel(_changed(new, self.changes[old]))
         if not isinstance(old, cst.SimpleStatementLine | cst.SimpleStatementSuite):
@@ -77,44 +91,44 @@ class Changer(cst.CSTTransformer):
         if not any(changes):
             return new
         lines = _split(new, changes)
-        return (
-            cst.IndentedBlock(lines)
-            if isinstance(old, cst.SimpleStatementSuite)
-            else cst.FlattenSentinel(lines)
-        )
+        if isinstance(old, cst.SimpleStatementSuite):
+            return cst.IndentedBlock(lines)
+        return cst.FlattenSentinel(lines)
 
 
 def _split(
     line: cst.SimpleStatementLine | cst.SimpleStatementSuite, changes: list[Change | None]
 ) -> Statements:
     """Of `a; b; c`, a statement that changes gets a line of its own."""
-    runs = [
-        list(run)
-        for _, run in groupby(zip(changes, line.body, strict=True), key=lambda pair: id(pair[0]))
-    ]
+    runs: list[tuple[Change | None, list[Small]]] = []
+    for change, small in zip(changes, line.body, strict=True):
+        if not runs or runs[-1][0] is not change:
+            runs.append((change, []))
+        runs[-1][1].append(small)
     result: Statements = []
-    for run in runs:
-        change, body = run[0][0], [small for _, small in run]
-        own = cst.SimpleStatementLine(
-            [*body[:-1], body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]
-        )
-        if run is runs[0] and isinstance(line, cst.SimpleStatementLine):
-            own = own.with_changes(leading_lines=line.leading_lines)
-        if run is runs[-1]:
-            own = own.with_changes(trailing_whitespace=line.trailing_whitespace)
-        result += _changed(own, change) if change else [own]
+    for position, (change, body) in enumerate(runs):
+        body[-1] = body[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
+        part = cst.SimpleStatementLine(body)
+        if position == 0 and isinstance(line, cst.SimpleStatementLine):
+            part = part.with_changes(leading_lines=line.leading_lines)
+        if position == len(runs) - 1:
+            part = part.with_changes(trailing_whitespace=line.trailing_whitespace)
+        if change:
+            result += _changed(part, change)
+        else:
+            result.append(part)
     return result
 
 
 def in_order(tree: cst.CSTNode) -> list[cst.CSTNode]:
     """The nodes that `ast` calls statements, as they stand in the text."""
-    found: list[cst.CSTNode] = []
+    nodes: list[cst.CSTNode] = []
 
     class Finder(cst.CSTVisitor):
         def on_visit(self, node: cst.CSTNode) -> bool:
             if isinstance(node, Small | cst.BaseCompoundStatement):
-                found.append(node)
+                nodes.append(node)
             return not isinstance(node, Small | cst.BaseExpression)
 
     tree.visit(Finder())
-    return found
+    return nodes
