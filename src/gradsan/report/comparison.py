@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gradsan.model import printing
-from gradsan.model.comparison import Comparison, Difference, Line
+from gradsan.model.comparison import Comparison, Difference, Line, Row
 from gradsan.model.words import count
 from gradsan.report import text
 
@@ -23,47 +23,59 @@ def share(value: float | None) -> str:
         return "not finite"
     if value >= 0.1:
         return f"{value:,.0%}"
-    return f"{value * 100:.2g}%" if value >= 0.001 else f"{value:.1e}" if value else "0"
+    if value >= 0.001:
+        return f"{value * 100:.2g}%"
+    return f"{value:.1e}" if value else "0"
+
+
+def series_of(comparison: Comparison, row: Row) -> list[Difference | None]:
+    """A weight's figures for each update: those of its change, or those of its gradient."""
+    return row.changes if comparison.what == "update" else row.gradients
 
 
 def entries(comparison: Comparison) -> list[Entry]:
-    """If the runs differ, the weights that do, from the input to the loss. Otherwise the nearest miss."""
+    """The weights that differ, from the input to the loss. If none does, the nearest miss."""
     if comparison.same:
         return _nearest_miss(comparison)
-    found = []
-    differing = set(comparison.parameters)
+    if not comparison.update:
+        return []
+    names = set(comparison.parameters)
+    differing = []
     for row in comparison.rows:
-        if comparison.update and row.name in differing:
-            series = row.changes if comparison.what == "update" else row.gradients
-            if figures := series[comparison.update - 1]:
-                found.append(Entry(row.name, comparison.update, figures))
-    return found
+        if row.name in names and (figures := series_of(comparison, row)[comparison.update - 1]):
+            differing.append(Entry(row.name, comparison.update, figures))
+    return differing
 
 
 def _nearest_miss(comparison: Comparison) -> list[Entry]:
-    """A gradient that is zero but for rounding has a tolerance of over 100%, and would say nothing."""
-    found = [
-        Entry(row.name, number, figures)
-        for row in comparison.rows
-        for number, figures in enumerate(row.gradients[: comparison.updates], 1)
-        if figures and 0 < figures.tolerance < 1
-    ]
-    found.sort(
-        key=lambda entry: (entry.figures.difference or 0) / entry.figures.tolerance, reverse=True
-    )
-    return found[:1]
+    misses = []
+    for row in comparison.rows:
+        for update, figures in enumerate(row.gradients[: comparison.updates], 1):
+            # A gradient that is zero but for rounding has a tolerance over 100%, and says nothing.
+            if figures and 0 < figures.tolerance < 1:
+                misses.append(Entry(row.name, update, figures))
+    misses.sort(key=_share_of_tolerance, reverse=True)
+    return misses[:1]
+
+
+def _share_of_tolerance(entry: Entry) -> float:
+    return (entry.figures.difference or 0) / entry.figures.tolerance
 
 
 def table_title(comparison: Comparison) -> str:
     if comparison.same:
         return "The gradient that comes nearest to its tolerance"
     what = "change" if comparison.what == "update" else "gradient"
-    return f"The {what} differs for {len(comparison.parameters):,} of {count(len(comparison.rows), 'weight')}"
+    weights = count(len(comparison.rows), "weight")
+    return f"The {what} differs for {len(comparison.parameters):,} of {weights}"
 
 
 def tolerance_sentence(comparison: Comparison) -> str:
     if comparison.noise_is_measured:
-        return "The tolerance is a few times what one of the runs changes by when its weights are rounded otherwise."
+        return (
+            "The tolerance is a few times what one of the runs changes by"
+            " when its weights are rounded otherwise."
+        )
     return "The tolerance is the rounding of float32, which needs no further run to explain it."
 
 
@@ -73,21 +85,21 @@ def place(line: Line) -> str:
 
 
 def _table(comparison: Comparison) -> list[text.Line]:
-    found = entries(comparison)
-    if not found:
+    shown = entries(comparison)
+    if not shown:
         return []
-    shown = (
-        found
-        if len(found) <= _MOST_ROWS
-        else [*found[: _MOST_ROWS // 2], *found[-_MOST_ROWS // 2 :]]
-    )
+    half = _MOST_ROWS // 2
+    hidden = len(shown) - _MOST_ROWS
+    if hidden > 0:
+        del shown[half:-half]
     width = max(len("weight"), *(len(entry.name) for entry in shown))
     lines: list[text.Line] = [[(f"  {table_title(comparison)}:", "")]]
     lines.append([(f"    {'weight':{width}}   update   difference   tolerance", "dim")])
     for position, (name, update, figures) in enumerate(shown):
-        if position == _MOST_ROWS // 2 and len(found) > _MOST_ROWS:
-            lines.append([(f"    ... {len(found) - _MOST_ROWS:,} more", "dim")])
-        difference, tolerance = share(figures.difference), share(figures.tolerance)
+        if position == half and hidden > 0:
+            lines.append([(f"    ... {hidden:,} more", "dim")])
+        difference = share(figures.difference)
+        tolerance = share(figures.tolerance)
         lines.append([(f"    {name:{width}}   {update:6}   {difference:>10}   {tolerance:>9}", "")])
     return [*lines, []]
 
@@ -95,9 +107,8 @@ def _table(comparison: Comparison) -> list[text.Line]:
 def _places(comparison: Comparison) -> list[text.Line]:
     if not comparison.lines:
         return []
-    lines: list[text.Line] = [
-        [("  They part at:" if comparison.same is False else "  Seen at:", "")]
-    ]
+    heading = "  They part at:" if comparison.same is False else "  Seen at:"
+    lines: list[text.Line] = [[(heading, "")]]
     for line in comparison.lines:
         remark = f"   ({line.remark})" if line.remark else ""
         lines.append([(f"    {line.side:8}", "bold"), (place(line), "cyan"), (remark, "dim")])
@@ -123,7 +134,9 @@ def lines_of(comparison: Comparison) -> list[text.Line]:
         lines += text.paragraph("note", note)
     if entries(comparison):
         lines += text.paragraph("note", tolerance_sentence(comparison))
-    return lines if lines[-1] else lines[:-1]
+    if not lines[-1]:
+        lines.pop()
+    return lines
 
 
 @printing.as_text.register

@@ -4,11 +4,18 @@ import math
 from typing import NamedTuple
 
 from gradsan.model.comparison import Comparison, Difference, Row
-from gradsan.report.comparison import share
+from gradsan.report.comparison import series_of, share
 
-LEFT, RIGHT, TOP, BOTTOM = 56, 410, 12, 160
-_SMALLEST, _LARGEST = 1e-9, 1e3
-_MOST_ROWS, _MOST_UPDATES = 400, 100
+# The edges of the plotting area, in the SVG's units.
+LEFT = 56
+RIGHT = 410
+TOP = 12
+BOTTOM = 160
+# The logarithmic axis ends here. Zero is drawn at the bottom, and what is not finite at the top.
+_SMALLEST = 1e-9
+_LARGEST = 1e3
+_MOST_ROWS = 400
+_MOST_UPDATES = 100
 
 
 class Point(NamedTuple):
@@ -36,8 +43,7 @@ class Cell(NamedTuple):
 
 def _series(comparison: Comparison, row: Row) -> list[Difference | None]:
     """Later updates only inherit the first difference, and their noise was not measured."""
-    series = row.changes if comparison.what == "update" else row.gradients
-    return series[: comparison.updates]
+    return series_of(comparison, row)[: comparison.updates]
 
 
 def _nearness(figures: Difference | None) -> float:
@@ -53,68 +59,71 @@ def _label(name: str, figures: Difference) -> str:
 
 
 def _power(value: float | None) -> float:
-    return math.log10(min(max(_LARGEST if value is None else value, _SMALLEST), _LARGEST))
+    if value is None:
+        value = _LARGEST
+    return math.log10(min(max(value, _SMALLEST), _LARGEST))
 
 
 def _plot(title: str, named: list[tuple[str, Difference]], ends: tuple[str, str]) -> Plot:
-    powers = [
-        _power(value) for _, figures in named for value in (figures.difference, figures.tolerance)
-    ]
-    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+    powers = []
+    for _, figures in named:
+        powers += [_power(figures.difference), _power(figures.tolerance)]
+    low = math.floor(min(powers))
+    high = math.floor(max(powers)) + 1
 
     def height(power: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (power - low) / (high - low), 1)
 
     width = (RIGHT - LEFT) / len(named)
-    points, line = [], []
+    points = []
+    tolerances = []
     for position, (name, figures) in enumerate(named):
         left = LEFT + position * width
+        x = round(left + width / 2, 1)
         y = height(_power(figures.difference))
-        points.append(
-            Point(round(left + width / 2, 1), y, _label(name, figures), figures.is_beyond_tolerance)
-        )
-        line += [f"{x:.1f},{height(_power(figures.tolerance))}" for x in (left, left + width)]
-    ticks = [
-        (height(power), share(10.0**power)) for power in range(low, high + 1, (high - low) // 6 + 1)
-    ]
-    return Plot(title, points, " ".join(line), ticks, ends)
+        points.append(Point(x, y, _label(name, figures), figures.is_beyond_tolerance))
+        level = height(_power(figures.tolerance))
+        tolerances += [f"{left:.1f},{level}", f"{left + width:.1f},{level}"]
+    stride = (high - low) // 6 + 1
+    ticks = [(height(power), share(10.0**power)) for power in range(low, high + 1, stride)]
+    return Plot(title, points, " ".join(tolerances), ticks, ends)
 
 
 def by_update(comparison: Comparison) -> Plot | None:
+    if not comparison.rows:
+        return None
     named = []
+    updates = []
     for index in range(comparison.updates):
-        row = max(
-            comparison.rows,
-            key=lambda one: _nearness(_series(comparison, one)[index]),
-            default=None,
-        )
-        if row and (figures := _series(comparison, row)[index]):
-            named.append((f"update {index + 1}, {row.name}", figures))
+        worst = max(comparison.rows, key=lambda row: _nearness(_series(comparison, row)[index]))
+        if figures := _series(comparison, worst)[index]:
+            update = f"update {index + 1}"
+            updates.append(update)
+            named.append((f"{update}, {worst.name}", figures))
     if len(named) < 2:
         return None
-    ends = named[0][0].partition(",")[0], named[-1][0].partition(",")[0]
-    return _plot("By update, for the weight that fares worst", named, ends)
+    return _plot("By update, for the weight that fares worst", named, (updates[0], updates[-1]))
 
 
 def by_weight(comparison: Comparison) -> Plot | None:
     named = []
-    for row in _shown_rows(comparison) if comparison.updates else ():
+    for row in _shown_rows(comparison):
         if figures := _series(comparison, row)[-1]:
             named.append((row.name, figures))
     if not named:
         return None
-    return _plot(
-        f"By weight, in update {comparison.updates}", named, ("first weight", "last weight")
-    )
+    title = f"By weight, in update {comparison.updates}"
+    return _plot(title, named, ("first weight", "last weight"))
 
 
 def _shown_rows(comparison: Comparison) -> list[Row]:
-    """In the model's order. Of very many, those that come nearest to their tolerance."""
+    """The rows with figures, in order. Of very many, those nearest to their tolerance."""
+
+    def worst(row: Row) -> float:
+        return max(map(_nearness, _series(comparison, row)))
+
     rows = [row for row in comparison.rows if any(_series(comparison, row))]
-    ranked = sorted(
-        rows, key=lambda row: max(map(_nearness, _series(comparison, row))), reverse=True
-    )
-    kept = {row.name for row in ranked[:_MOST_ROWS]}
+    kept = {row.name for row in sorted(rows, key=worst, reverse=True)[:_MOST_ROWS]}
     return [row for row in rows if row.name in kept]
 
 
@@ -123,13 +132,12 @@ def shown_updates(comparison: Comparison) -> range:
 
 
 def grid(comparison: Comparison) -> list[tuple[str, list[Cell]]]:
-    found = []
+    rows = []
     for row in _shown_rows(comparison):
         series = _series(comparison, row)
-        found.append(
-            (row.name, [_cell(number, series[number - 1]) for number in shown_updates(comparison)])
-        )
-    return found
+        cells = [_cell(update, series[update - 1]) for update in shown_updates(comparison)]
+        rows.append((row.name, cells))
+    return rows
 
 
 def _cell(update: int, figures: Difference | None) -> Cell:
@@ -137,9 +145,7 @@ def _cell(update: int, figures: Difference | None) -> Cell:
         return Cell(f"update {update}: nothing to compare", "none")
     nearness = _nearness(figures)
     if figures.is_beyond_tolerance:
-        return Cell(
-            _label(f"update {update}", figures), "far" if nearness > 10 else "beyond", figures
-        )
-    return Cell(
-        _label(f"update {update}", figures), "near" if nearness > 0.1 else "within", figures
-    )
+        shade = "far" if nearness > 10 else "beyond"
+    else:
+        shade = "near" if nearness > 0.1 else "within"
+    return Cell(_label(f"update {update}", figures), shade, figures)

@@ -3,15 +3,35 @@
 import re
 
 TERMS = {
-    "graph": "PyTorch's record of the ops that led to a tensor. backward() walks it to compute gradients.",
-    "node": "One op in the graph. It works out the gradients of that op's inputs from the gradient of its result.",
-    "leaf": "A tensor that requires grad and that no op made, such as a weight. Only leaves get a .grad.",
+    "graph": (
+        "PyTorch's record of the ops that led to a tensor. backward() walks it to compute "
+        "gradients."
+    ),
+    "node": (
+        "One op in the graph. It works out the gradients of that op's inputs from the gradient of"
+        " its result."
+    ),
+    "leaf": (
+        "A tensor that requires grad and that no op made, such as a weight. Only leaves get a "
+        ".grad."
+    ),
     "parameter": "A leaf that is an nn.Parameter: a weight or a bias of a layer.",
-    "save": "A tensor that an op keeps from the forward pass, because its gradient needs it. backward() frees it.",
+    "save": (
+        "A tensor that an op keeps from the forward pass, because its gradient needs it. "
+        "backward() frees it."
+    ),
     "shape": "The sizes of the box's result, in square brackets. [] is a single number.",
-    "grad mode": "Whether ops are recorded in a graph. torch.no_grad() and torch.inference_mode() switch it off.",
-    "retain_graph": "Tells backward() to keep the saved tensors, so that the same graph can run again.",
-    "create_graph": "Makes the backward pass record a graph of its own, so that its gradients can be differentiated.",
+    "grad mode": (
+        "Whether ops are recorded in a graph. torch.no_grad() and torch.inference_mode() switch "
+        "it off."
+    ),
+    "retain_graph": (
+        "Tells backward() to keep the saved tensors, so that the same graph can run again."
+    ),
+    "create_graph": (
+        "Makes the backward pass record a graph of its own, so that its gradients can be "
+        "differentiated."
+    ),
 }
 
 _PRODUCT = "A matrix product, as `@` and matmul() make"
@@ -20,14 +40,18 @@ _RESHAPE = "The same numbers in another shape, as view(), reshape() and flatten(
 OPS = {
     "Add": "An addition: `a + b`.",
     "Addmm": "A matrix product plus a bias. It is what nn.Linear computes.",
-    "AsStrided": "A view of a tensor's memory. A view becomes one after it, or its base, is written to.",
+    "AsStrided": (
+        "A view of a tensor's memory. A view becomes one after it, or its base, is written to."
+    ),
     "Attention": "scaled_dot_product_attention(), as one op.",
     "Baddbmm": "A batch of matrix products, plus a tensor.",
     "BatchNorm": "What nn.BatchNorm1d and its like compute.",
     "Bmm": f"{_PRODUCT}, for a batch of matrices.",
     "Cat": "Joins tensors along a dimension: torch.cat().",
     "Clamp": "Limits values to a range. No gradient passes where they are outside it.",
-    "Clone": "A copy, as clone() and contiguous() make. It stays joined to the graph of the original.",
+    "Clone": (
+        "A copy, as clone() and contiguous() make. It stays joined to the graph of the original."
+    ),
     "Convolution": "What nn.Conv1d, nn.Conv2d and their like compute.",
     "CopySlices": "A write into a part of a tensor, such as `x[0] = y`.",
     "Div": "A division: `a / b`.",
@@ -48,7 +72,9 @@ OPS = {
     "Mv": "The product of a matrix and a vector.",
     "NativeDropout": "Dropout. It remembers which elements it dropped.",
     "Neg": "A change of sign: `-a`.",
-    "NllLoss": "Picks the log-probability of each right class. It is the second half of cross_entropy().",
+    "NllLoss": (
+        "Picks the log-probability of each right class. It is the second half of cross_entropy()."
+    ),
     "Permute": "The same numbers with their dimensions in another order.",
     "Pow": "A power: `a ** b`.",
     "Relu": "Sets negative values to zero, as nn.ReLU does.",
@@ -77,7 +103,10 @@ _SPELLINGS = {
     "graph": r"graphs?",
     "node": r"nodes?",
     "leaf": r"leaf|(?<=Only )leaves|(?<=only for )leaves",
-    "save": r"saves(?= its| one| an? )|saved(?= it for backward| tensors)|(?<=graph )saved|(?<=what it )save[sd]",
+    "save": (
+        r"saves(?= its| one| an? )|saved(?= it for backward| tensors)"
+        r"|(?<=graph )saved|(?<=what it )save[sd]"
+    ),
     "grad mode": r"grad mode",
     "retain_graph": r"retain_graph",
     "create_graph": r"create_graph",
@@ -87,12 +116,12 @@ _OP = rf"(?:(?<=[a-z,:] )(?:{'|'.join(OPS)})|^(?:{'|'.join(OPS)})(?= saves| in |
 
 
 def find(words: str) -> list[tuple[int, int, str]]:
-    """The start, the end and the entry of the first use of each term and op, in order. Code is passed over."""
+    """The start, end and entry of the first use of each term and op, in order, outside code."""
     prose = re.sub(r"`[^`]+`", lambda code: "`" * len(code[0]), words)
-    found = {}
+    spans = {}
     for term, spelling in _SPELLINGS.items():
         if match := re.search(rf"\b(?:{spelling})\b", prose):
-            found[term] = match.span()
+            spans[term] = match.span()
     for match in re.finditer(rf"{_OP}\b", prose):
-        found.setdefault(match[0], match.span())
-    return sorted((start, end, entry) for entry, (start, end) in found.items())
+        spans.setdefault(match[0], match.span())
+    return sorted((start, end, entry) for entry, (start, end) in spans.items())

@@ -40,7 +40,8 @@ def _anchor(word: str) -> str:
 
 def _explained(words: str) -> Markup:
     """Prose in which the glossary's words are buttons that open their meaning."""
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, end, entry in glossary.find(words):
         # A line may break after a button, which would leave its comma alone on the next.
         mark = words[end : end + 1] if words.startswith((",", ".", ":", "="), end) else ""
@@ -50,7 +51,7 @@ def _explained(words: str) -> Markup:
 
 
 def _drawings(picture: Picture, name: str = "main") -> Iterator[tuple[str, Markup]]:
-    """The picture and all that its boxes unfold into, each named by the way to it."""
+    """The picture and all that its boxes unfold into, each named by the boxes that lead to it."""
     if 0 < len(picture.boxes) <= _MOST_BOXES and dot.can_lay_out():
         yield name, Markup(dot.to_svg(picture, caption=False))
         if name == "main":
@@ -71,46 +72,45 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
     )
     environment.filters.update(
-        prose=_prose, as_data=dataclasses.asdict, drawings=lambda one: list(_drawings(one))
+        prose=_prose,
+        explained=_explained,
+        anchor=_anchor,
+        as_data=dataclasses.asdict,
+        drawings=lambda picture: list(_drawings(picture)),
     )
-    environment.filters.update(explained=_explained, anchor=_anchor)
     styles = [loader.get_source(environment, name)[0] for name in _STYLES]
     scripts = [loader.get_source(environment, name)[0] for name in _SCRIPTS]
-    assets = {
-        "css": Markup("\n".join(styles)),
-        "js": Markup("\n".join(['"use strict";', *scripts])),
-        "meanings": glossary.MEANINGS,
-    }
-    helpers = {
-        "dot": dot,
-        "text": text,
-        "tables": tables,
-        "plots": plots,
-        "count": count,
-        "listing": listing,
-    }
+    # These are set on the environment: a template's own globals do not reach what an included
+    # template imports.
     environment.globals.update(
-        assets, **helpers
-    )  # a template's own globals do not reach what an included one imports
+        css=Markup("\n".join(styles)),
+        js=Markup("\n".join(['"use strict";', *scripts])),
+        meanings=glossary.MEANINGS,
+        dot=dot,
+        text=text,
+        tables=tables,
+        plots=plots,
+        count=count,
+        listing=listing,
+    )
     return environment.get_template("page.html")
 
 
 def _ending(report: Report) -> str:
-    status, crash = report.exit_status, report.crash
-    if crash:
+    if crash := report.crash:
+        if any(crash.error in caveat for caveat in text.caveats(report)):
+            return "It did not finish."  # the caveat below tells the rest
         place = f" at {crash.site}" if crash.site else ""
-        is_told_below = any(crash.error in caveat for caveat in text.caveats(report))
-        return "It did not finish." if is_told_below else f"It crashed{place} with {crash.error}"
+        return f"It crashed{place} with {crash.error}"
+    status = report.exit_status
     if report.stopped_after and not status:
         return f"{text.stop_sentence(report)}."
     if status is None:
         return "It had not ended when this report was written."
-    steps = f" after {count(report.steps, 'step')}" * bool(report.steps)
-    return (
-        f"It was stopped by signal {-status}{steps}."
-        if status < 0
-        else f"It ended with status {status}{steps}."
-    )
+    sentence = f"It {text.exit_phrase(status)}"
+    if report.steps:
+        sentence += f" after {count(report.steps, 'step')}"
+    return f"{sentence}."
 
 
 def _comparison_page(comparison: Comparison) -> str:
@@ -122,8 +122,12 @@ def report_page(report: Report) -> str:
     if report.comparison:
         return _comparison_page(report.comparison)
     summary = text.plain([text.summary_line(report)]).removeprefix("gradsan: ")
-    command = shlex.join([PurePath(word).name for word in report.command[:1]] + report.command[1:])
-    title = f"{command}: {summary}" if command else summary
+    title = summary
+    command = ""
+    if report.command:
+        program, *arguments = report.command
+        command = shlex.join([PurePath(program).name, *arguments])
+        title = f"{command}: {summary}"
     seen = [text.plain([line]).removeprefix("gradsan: ") for line in text.seen_lines(report)]
     ending = _ending(report)
     return _template().render(
@@ -138,6 +142,9 @@ def picture_page(picture: Picture) -> str:
 
 
 def finding_fragment(finding: Finding) -> str:
-    """For a notebook, which may run no script."""
-    drawing = dot.to_svg(finding.picture) if finding.picture and dot.can_lay_out() else ""
-    return f'<pre style="white-space:pre-wrap">{escape(str(finding))}</pre><div style="overflow:auto">{drawing}</div>'
+    """A finding as HTML without scripts, which a notebook may not run."""
+    drawing = ""
+    if finding.picture and dot.can_lay_out():
+        drawing = dot.to_svg(finding.picture)
+    words = f'<pre style="white-space:pre-wrap">{escape(str(finding))}</pre>'
+    return f'{words}<div style="overflow:auto">{drawing}</div>'

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from gradsan.model.finding import Finding, Fix, Report
+from gradsan.model.finding import Edit, Finding, Fix, Report
 from gradsan.model.site import Site, short_path
 from gradsan.report import text
 from gradsan.source import files
@@ -26,7 +26,10 @@ _LONGEST_DESCRIPTION = 1000
 
 
 def _message(words: str) -> Json:
-    """Braces are doubled. Brackets can be escaped only inside a link, so `layers[0](x)` is kept from being one."""
+    """Escapes a message: SARIF reads braces as placeholders, and `layers[0](x)` as a link.
+
+    Brackets can be escaped only inside a link, so a space is put after them instead.
+    """
     return {"text": words.replace("{", "{{").replace("}", "}}").replace("](", "] (")}
 
 
@@ -50,7 +53,7 @@ def _rule(kind: str, manual: str) -> Json:
 
 
 def _program(report: Report) -> Site:
-    """GitHub refuses a whole file if one result has no location, so one without a line is put here."""
+    """GitHub refuses a whole file if one result has no location, so such a result is put here."""
     if report.crash and report.crash.site:
         return report.crash.site
     scripts = [word for word in report.command if word.endswith(".py")]
@@ -74,92 +77,92 @@ class _Writer:
 
     def location(self, site: Site) -> Json:
         region = {"startLine": max(site.line, 1)}
-        if (
-            (source := self.source(site.file))
-            and site.column is not None
-            and site.end_line
-            and site.end_column
-        ):
+        source = self.source(site.file)
+        if source and site.column is not None and site.end_line and site.end_column:
             region["startColumn"] = source.characters(site.line, site.column) + 1
-            region |= {
-                "endLine": site.end_line,
-                "endColumn": source.characters(site.end_line, site.end_column) + 1,
-            }
+            region["endLine"] = site.end_line
+            region["endColumn"] = source.characters(site.end_line, site.end_column) + 1
         return {"physicalLocation": {"artifactLocation": _artifact(site.file), "region": region}}
 
     def fix(self, fix: Fix) -> Json | None:
-        """None unless the files are as they were when the edit was made."""
-        patch, changes = fix.patches[0], []
+        """None unless the fix has an edit, and the files are as they were when it was made."""
+        if not fix.patches:
+            return None
+        patch = fix.patches[0]
+        changes = []
         for file, digest in patch.digests.items():
-            if (source := self.source(file)) is None or files.digest(source.text) != digest:
+            source = self.source(file)
+            if source is None or files.digest(source.text) != digest:
                 return None
-            replacements = [
-                {
-                    "deletedRegion": _region(source, edit.start, edit.end),
-                    "insertedContent": {"text": edit.text},
-                }
-                for edit in patch.edits
-                if edit.file == file
-            ]
-            changes += [{"artifactLocation": _artifact(file), "replacements": replacements}] * bool(
-                replacements
-            )
+            replacements = [_replacement(source, edit) for edit in patch.edits if edit.file == file]
+            if replacements:
+                changes.append({"artifactLocation": _artifact(file), "replacements": replacements})
+        if not changes:
+            return None
         words = f"{fix.summary} {fix.effect} This edit is unchecked: gradsan fix tries it."
-        return {"description": _message(words), "artifactChanges": changes} if changes else None
+        return {"description": _message(words), "artifactChanges": changes}
 
     def result(self, finding: Finding) -> Json:
-        site = text.site_of(finding)
-        sentences = [f"{finding.message}.", finding.why]
-        for fix in finding.fixes[:1]:
-            sentences += [fix.summary, fix.effect]
-        sentences += text.notes_of(finding)
-        if site is None:
-            sentences.append("Its line is not known.")
-        steps = [
-            {"location": {**self.location(event.site), "message": _message(text.caption(event))}}
-            for event in finding.events
-            if event.site
-        ]
-        found = {
+        result: Json = {
             "ruleId": finding.kind,
             "level": "error" if finding.severity == "error" else "warning",
-            "message": _message(" ".join(filter(None, sentences))),
-            "locations": [self.location(site or _program(self.report))],
-            "codeFlows": [{"threadFlows": [{"locations": steps}]}] * bool(steps),
-            "fixes": [made for fix in finding.fixes if fix.patches and (made := self.fix(fix))],
+            "message": _message(_explanation(finding)),
+            "locations": [self.location(text.site_of(finding) or _program(self.report))],
         }
-        return {key: value for key, value in found.items() if value}
+        steps = []
+        for event in finding.events:
+            if event.site:
+                message = _message(text.caption(event))
+                steps.append({"location": {**self.location(event.site), "message": message}})
+        if steps:
+            result["codeFlows"] = [{"threadFlows": [{"locations": steps}]}]
+        if fixes := [fix for fix in map(self.fix, finding.fixes) if fix]:
+            result["fixes"] = fixes
+        return result
 
 
-def _region(source: SourceFile, start: int, end: int) -> Json:
-    (line, column), (end_line, end_column) = source.position(start), source.position(end)
-    return {
+def _explanation(finding: Finding) -> str:
+    sentences = [f"{finding.message}.", finding.why]
+    if finding.fixes:
+        sentences += [finding.fixes[0].summary, finding.fixes[0].effect]
+    sentences += text.notes_of(finding)
+    if text.site_of(finding) is None:
+        sentences.append("Its line is not known.")
+    return " ".join(filter(None, sentences))
+
+
+def _replacement(source: SourceFile, edit: Edit) -> Json:
+    line, column = source.position(edit.start)
+    end_line, end_column = source.position(edit.end)
+    region = {
         "startLine": line,
         "startColumn": column + 1,
         "endLine": end_line,
         "endColumn": end_column + 1,
     }
+    return {"deletedRegion": region, "insertedContent": {"text": edit.text}}
+
+
+def _invocation(report: Report) -> Json:
+    notices = text.caveats(report) + report.notices
+    if not report.processes:
+        notices.append("nothing was watched")
+    return {
+        "executionSuccessful": bool(report.processes),
+        "toolExecutionNotifications": [{"message": _message(notice)} for notice in notices],
+    }
 
 
 def to_sarif(report: Report, manual: Callable[[str], str]) -> str:
     """`manual` gives the manual page of a kind."""
-    rules = [
-        _rule(kind, manual(kind))
-        for kind in dict.fromkeys(finding.kind for finding in report.findings)
-    ]
-    version = {"version": report.versions["gradsan"]} if "gradsan" in report.versions else {}
-    nothing = ["nothing was watched"] * (not report.processes)
-    notifications = [
-        {"message": _message(one)} for one in text.caveats(report) + report.notices + nothing
-    ]
+    driver: Json = {"name": "gradsan"}
+    if "gradsan" in report.versions:
+        driver["version"] = report.versions["gradsan"]
+    kinds = dict.fromkeys(finding.kind for finding in report.findings)
+    driver["rules"] = [_rule(kind, manual(kind)) for kind in kinds]
     run = {
-        "tool": {"driver": {"name": "gradsan", **version, "rules": rules}},
-        "invocations": [
-            {
-                "executionSuccessful": bool(report.processes),
-                "toolExecutionNotifications": notifications,
-            }
-        ],
+        "tool": {"driver": driver},
+        "invocations": [_invocation(report)],
         "originalUriBaseIds": {_ROOT: {"uri": Path.cwd().as_uri().rstrip("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "results": list(map(_Writer(report).result, report.findings)),

@@ -44,7 +44,8 @@ def load_report(path: str) -> Report:
         )
     if value["schema"] > SCHEMA:
         raise UsageError(
-            f"{path} has schema {value['schema']}, and this gradsan reads up to {SCHEMA}: upgrade gradsan"
+            f"{path} has schema {value['schema']}, and this gradsan reads up to {SCHEMA}:"
+            " upgrade gradsan"
         )
     try:
         return decode(Report, value)
@@ -53,12 +54,12 @@ def load_report(path: str) -> Report:
 
 
 def is_stream(path: str) -> bool:
-    """Whether it is a device or a pipe, such as /dev/stdout, which can be written to but not replaced."""
+    """Whether a path is a device or pipe, such as /dev/stdout, which cannot be replaced."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def is_same_file(first: str, second: str) -> bool:
-    """A stream is not, since what is written to it replaces nothing."""
+    """A stream is never the same file, since what is written to it replaces nothing."""
     if is_stream(first):
         return False
     try:
@@ -92,7 +93,8 @@ def stage(path: str, data: bytes, label: str = "tmp") -> str:
         if os.path.exists(path):
             if hasattr(os, "chown"):
                 with suppress(OSError):
-                    os.chown(staged, (status := os.stat(path)).st_uid, status.st_gid)
+                    status = os.stat(path)
+                    os.chown(staged, status.st_uid, status.st_gid)
             shutil.copymode(path, staged)
     except BaseException:
         with suppress(OSError):
@@ -106,14 +108,13 @@ def has_other_names(path: str) -> bool:
 
 
 def put(staged: str, path: str) -> None:
-    """Gives the path the staged contents. Renaming would part a file from its hard links, so that one is rewritten."""
+    """Gives the path the staged contents."""
     if not has_other_names(path):
         os.replace(staged, path)
         return
-    with (
-        open(staged, "rb") as source,
-        open(path, "r+b") as target,
-    ):  # it keeps its blocks, in case the disk is full
+    # Renaming would part the file from its hard links, so it is overwritten. It is not emptied
+    # first, so that it keeps its blocks in case the disk is full.
+    with open(staged, "rb") as source, open(path, "r+b") as target:
         shutil.copyfileobj(source, target)
         target.truncate()
     os.unlink(staged)
@@ -126,4 +127,5 @@ def write_whole(path: str, text: str) -> None:
         with open(path, "wb") as file:
             file.write(data)
     else:
-        os.replace(stage(real := os.path.realpath(path), data), real)
+        real = os.path.realpath(path)
+        os.replace(stage(real, data), real)

@@ -9,7 +9,8 @@ from gradsan.model.memory import Memory, Row
 from gradsan.model.words import dimensions, size
 from gradsan.report.text import Line, plain
 
-_ROWS_IN_TEXT, _ROWS_IN_NOTE = 8, 5
+_ROWS_IN_TEXT = 8
+_ROWS_IN_NOTE = 5
 _SLOTS = {
     "self": "input",
     "result": "result",
@@ -20,7 +21,7 @@ _SLOTS = {
 
 
 class Fold(NamedTuple):
-    """Rows that one stands for. On the page it can be opened."""
+    """Hidden rows, and the one row that stands for them. On the page it can be opened."""
 
     summary: list[str]
     rows: list[list[str]]
@@ -42,7 +43,8 @@ def _share(part: int, whole: int) -> str:
 
 def _largest_part(row: Row) -> str:
     saved = row.tensors[0]
-    words = f"{saved.op} saves its {_SLOTS.get(saved.name, saved.name)}: {saved.dtype} {dimensions(saved.shape)}"
+    slot = _SLOTS.get(saved.name, saved.name)
+    words = f"{saved.op} saves its {slot}: {saved.dtype} {dimensions(saved.shape)}"
     if saved.count > 1:
         words += f", {saved.count:,} times"
     share = _share(saved.bytes, row.bytes)
@@ -60,21 +62,20 @@ def _cells(row: Row, total: int) -> list[str]:
 
 
 def _table(title: str, columns: list[str], rows: list[Row], total: int, most: int) -> Table:
-    """For rows that add up to the total."""
-    if len(rows) <= most + 1:
-        return Table(
-            title,
-            columns,
-            [_cells(row, total) for row in rows],
-            [row.bytes / max(total, 1) for row in rows],
-        )
-    rest = Row(f"{len(rows) - most:,} more", sum(row.bytes for row in rows[most:]))
-    fold = Fold(_cells(rest, total), [_cells(row, total) for row in rows[most:]])
-    return _table(title, columns, rows[:most], total, most)._replace(fold=fold)
+    """A table of rows that add up to the total. Those past the first `most` are folded."""
+    fold = None
+    if len(rows) > most + 1:
+        hidden = rows[most:]
+        rows = rows[:most]
+        summary = Row(f"{len(hidden):,} more", sum(row.bytes for row in hidden))
+        fold = Fold(_cells(summary, total), [_cells(row, total) for row in hidden])
+    cells = [_cells(row, total) for row in rows]
+    shares = [row.bytes / max(total, 1) for row in rows]
+    return Table(title, columns, cells, shares, fold)
 
 
 def _overlapping(title: str, columns: list[str], rows: list[Row], total: int, most: int) -> Table:
-    """For modules that may lie inside each other, so that a sum would mean nothing."""
+    """A table of modules that may lie inside each other, so that a sum would mean nothing."""
     table = _table(title, columns, rows, total, most)
     if table.fold:
         table.fold.summary[1:3] = ["", ""]
@@ -93,8 +94,9 @@ def _outliving(row: Row) -> list[str]:
 def memory_headline(memory: Memory) -> str:
     when = f"At its peak, in step {memory.step}, the graph" if memory.step else "The graph"
     return (
-        f"{when} keeps {size(memory.saved_bytes)} for backward. Parameters take {size(memory.parameter_bytes)},"
-        f" gradients {size(memory.gradient_bytes)} and optimizer state {size(memory.optimizer_bytes)}."
+        f"{when} keeps {size(memory.saved_bytes)} for backward."
+        f" Parameters take {size(memory.parameter_bytes)}, gradients {size(memory.gradient_bytes)}"
+        f" and optimizer state {size(memory.optimizer_bytes)}."
     )
 
 
@@ -138,10 +140,10 @@ def gradients_caption(gradients: Gradients) -> str:
 def _layer(row: Layer) -> list[str]:
     name = f"{row.name} ({row.kind})" if row.kind != row.name else row.name
     remarks = [row.mark]
-    if row.reason:
-        remarks.append(
-            row.reason if row.reason in (FROZEN, NOT_FINITE) else f"no gradient: {row.reason}"
-        )
+    if row.reason in (FROZEN, NOT_FINITE):
+        remarks.append(row.reason)
+    elif row.reason:
+        remarks.append(f"no gradient: {row.reason}")
     if row.stuck:
         remarks.append(f"did not move: {row.stuck}")
     numbers = [_number(row.norm, ".2e"), _number(row.update, ".1e"), _number(row.zeros, ".0%")]
@@ -151,7 +153,9 @@ def _layer(row: Layer) -> list[str]:
 def _number(number: float | None, form: str) -> str:
     if number is None:
         return "-"
-    return "0" if number == 0 and "e" in form else format(number, form)
+    if number == 0 and "e" in form:
+        return "0"
+    return format(number, form)
 
 
 def gradients_table(gradients: Gradients) -> Table:
@@ -160,22 +164,25 @@ def gradients_table(gradients: Gradients) -> Table:
     if len(frozen) < 2:
         return Table("", columns, list(map(_layer, gradients.rows)), [])
     others = [_layer(row) for row in gradients.rows if row.reason != FROZEN]
-    return Table(
-        "", columns, others, [], Fold([f"{len(frozen):,} frozen layers", "", "", "", ""], frozen)
-    )
+    fold = Fold([f"{len(frozen):,} frozen layers", "", "", "", ""], frozen)
+    return Table("", columns, others, [], fold)
 
 
 def _lines(table: Table) -> list[Line]:
     rows = [table.columns, *table.rows]
     if table.fold:
         rows.append(table.fold.summary)
-    widths = [max(len(row[i]) for row in rows) for i in range(len(table.columns) - 1)]
-    lines: list[Line] = [[(table.title, "bold")]] if table.title else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    lines: list[Line] = []
+    if table.title:
+        lines.append([(table.title, "bold")])
     for row in rows:
-        start = "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), ""])
-        for i, remark in enumerate(row[-1].split("\n")):
-            style = "dim" if row is table.columns else ""
-            lines.append([(" " * len(start) if i else start, style), (remark, style or "cyan")])
+        name, *numbers, remarks = row
+        start = "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), ""])
+        style = "dim" if row is table.columns else ""
+        for remark in remarks.split("\n"):
+            lines.append([(start, style), (remark, style or "cyan")])
+            start = " " * len(start)
     return [*lines, []]
 
 
@@ -186,9 +193,8 @@ def lines_of(view: Memory | Gradients) -> list[Line]:
         for table in memory_tables(view, _ROWS_IN_TEXT):
             lines += _lines(table)
     else:
-        lines = [
-            [(sentence, "bold yellow" if view.problem else "bold")] for sentence in view.conclusions
-        ]
+        style = "bold yellow" if view.problem else "bold"
+        lines = [[(sentence, style)] for sentence in view.conclusions]
         if view.rows:
             lines += [[(gradients_caption(view), "")], [], *_lines(gradients_table(view))]
     for note in view.notes:
@@ -203,26 +209,18 @@ def as_text(view: Memory | Gradients) -> str:
 
 
 def of_report(report: Report) -> list[Line]:
-    return [
-        line for view in (report.memory, report.gradients) if view for line in [[], *lines_of(view)]
-    ]
+    lines: list[Line] = []
+    for view in (report.memory, report.gradients):
+        if view:
+            lines += [[], *lines_of(view)]
+    return lines
 
 
 def out_of_memory_note(memory: Memory) -> str:
+    lines: list[Line] = [[], [(f"gradsan: {memory_headline(memory)}", "")]]
     table = _table("", _columns("line"), memory.by_line, memory.saved_bytes, _ROWS_IN_NOTE)
-    lines: list[Line] = [
-        [],
-        [(f"gradsan: {memory_headline(memory)}", "")],
-        *(_lines(table) if table.rows else []),
-    ]
-    return plain(
-        [
-            *lines,
-            [
-                (
-                    "`gradsan memory` with a smaller batch shows the modules, and what to checkpoint.",
-                    "",
-                )
-            ],
-        ]
-    )
+    if table.rows:
+        lines += _lines(table)
+    advice = "`gradsan memory` with a smaller batch shows the modules, and what to checkpoint."
+    lines.append([(advice, "")])
+    return plain(lines)

@@ -10,23 +10,24 @@ from gradsan.report.text import DIFF_STYLES, Line, plain, printable
 
 def show(lines: list[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stderr
-    with suppress(
-        OSError
-    ):  # a closed pipe or a full disk must not cost the exit status or the JSON
+    # A closed pipe or a full disk must not cost the exit status or the JSON report.
+    with suppress(OSError):
         if stream.isatty() and importlib.util.find_spec("rich"):
-            from rich.console import Console
-            from rich.text import Text
-
-            console = Console(file=stream, soft_wrap=True)
-            for line in lines:
-                console.print(Text.assemble(*((printable(piece), style) for piece, style in line)))
+            _show_in_colour(lines, stream)
         else:
             encoding = stream.encoding or "utf-8"
-            print(
-                plain(lines).encode(encoding, "backslashreplace").decode(encoding),
-                file=stream,
-                flush=True,
-            )
+            text = plain(lines).encode(encoding, "backslashreplace").decode(encoding)
+            print(text, file=stream, flush=True)
+
+
+def _show_in_colour(lines: list[Line], stream: TextIO) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=stream, soft_wrap=True)
+    for line in lines:
+        pieces = [(printable(piece), style) for piece, style in line]
+        console.print(Text.assemble(*pieces))
 
 
 def status(line: str) -> None:
@@ -36,7 +37,7 @@ def status(line: str) -> None:
 
 
 def show_diff(preamble: str, diff: bytes, stream: TextIO) -> None:
-    """Byte for byte into a file or a pipe, so that it applies."""
+    """Into a file or a pipe the diff goes byte for byte, so that it applies."""
     lines: list[Line] = [[(row, "bold")] for row in preamble.splitlines()]
     if stream.isatty():
         rows = diff.decode(errors="replace").replace("\r\n", "\n").rstrip("\n").split("\n")

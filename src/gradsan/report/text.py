@@ -13,32 +13,43 @@ Line = list[tuple[str, str]]
 WIDTH = 100
 _MARGIN = " " * 8
 DIFF_STYLES = {"+": "green", "-": "red", "@": "dim"}
+_PREFIX = ("gradsan: ", "bold")
+_COMPILED = (
+    "ops inside compiled code were not traced, so a cause there may be missed;"
+    " --eager runs it uncompiled"
+)
+_NO_HOOK = (
+    "No process imported torch with gradsan's start-up hook;"
+    " python -E, -I, -S or a new PYTHONPATH skip it."
+)
 
 
 def printable(text: str) -> str:
     """Control characters in the user's text must not reach the terminal."""
-    return "".join(
-        " "
-        if c == "\t"
-        else "\N{REPLACEMENT CHARACTER}"
-        if unicodedata.category(c) in ("Cc", "Cs")
-        else c
-        for c in text
-    )
+    characters = []
+    for character in text.replace("\t", " "):
+        if unicodedata.category(character) in ("Cc", "Cs"):
+            character = "\N{REPLACEMENT CHARACTER}"
+        characters.append(character)
+    return "".join(characters)
 
 
 def _columns(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
-        for c in text
-    )
+    """How wide the text is in a terminal."""
+    columns = 0
+    for character in text:
+        if not unicodedata.combining(character):
+            columns += 2 if unicodedata.east_asian_width(character) in "WF" else 1
+    return columns
 
 
 def paragraph(label: str, text: str, style: str = "bold") -> list[Line]:
-    lines = textwrap.wrap(
-        text, WIDTH - len(_MARGIN), break_long_words=False, break_on_hyphens=False
-    )
-    return [[(f"  {label if i == 0 else '':6}", style), (line, "")] for i, line in enumerate(lines)]
+    width = WIDTH - len(_MARGIN)
+    lines = []
+    for row in textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False):
+        lines.append([(f"  {label:6}", style), (row, "")])
+        label = ""
+    return lines
 
 
 def place(event: Event) -> str:
@@ -49,117 +60,142 @@ def place(event: Event) -> str:
 
 
 def caption(event: Event) -> str:
-    return ", ".join(
-        filter(None, [event.label + f" in step {event.step}" * bool(event.step), event.remark])
-    )
+    label = event.label
+    if event.step:
+        label += f" in step {event.step}"
+    return ", ".join(filter(None, [label, event.remark]))
 
 
 def site_of(finding: Finding) -> Site | None:
-    return (
-        finding.origin
-        or finding.trigger
-        or next((event.site for event in finding.events if event.site), None)
-    )
+    for site in (finding.origin, finding.trigger, *(event.site for event in finding.events)):
+        if site:
+            return site
+    return None
 
 
 def concise_lines(finding: Finding) -> list[Line]:
-    """In the form that editors can jump from."""
-    site = site_of(finding)
-    where = f"{site}:{(site.column or 0) + 1}" if site else "unknown:0:0"
-    inferred = " (the line is inferred)" * (finding.evidence == "inferred")
-    return [
-        [(f"{where}: ", "bold"), (finding.kind, "bold red"), (f": {finding.message}{inferred}", "")]
-    ]
+    """A finding as `file:line:column: ...`, which editors can jump from."""
+    where = "unknown:0:0"
+    if site := site_of(finding):
+        where = f"{site}:{(site.column or 0) + 1}"
+    message = finding.message
+    if finding.evidence == "inferred":
+        message += " (the line is inferred)"
+    return [[(f"{where}: ", "bold"), (finding.kind, "bold red"), (f": {message}", "")]]
+
+
+def _step(event: Event) -> str:
+    return f"step {event.step}" if event.step else ""
 
 
 def _events(events: list[Event]) -> list[Line]:
-    labels = max((len(event.label) for event in events), default=0) + 3
-    steps = [f"step {event.step}" if event.step else "" for event in events]
-    width = max(map(len, steps), default=0)
+    label_width = max(len(event.label) for event in events) + 3
+    step_width = max(len(_step(event)) for event in events)
+    if step_width:
+        step_width += 3
     lines: list[Line] = []
-    for event, step in zip(events, steps, strict=True):
-        line = [
-            (f"  {event.label:{labels}}", "bold"),
-            (f"{step:{width + 3}}" if width else "", "dim"),
+    for event in events:
+        heading = [
+            (f"  {event.label:{label_width}}", "bold"),
+            (_step(event).ljust(step_width), "dim"),
             (place(event), "cyan"),
         ]
-        inline = (
-            not event.underline
-            and sum(len(piece) for piece, _ in line) + len(event.source) + 3 <= WIDTH
-        )
-        lines.append([*line, ("   " + event.source, "")] if inline and event.source else line)
-        if event.source and not inline:
-            lines.append([("      " + event.source, "")])
-        if event.source and event.underline:
-            first, last = event.underline
-            carets = "^" * max(_columns(event.source[first:last]), 1)
-            lines.append([(" " * (6 + _columns(event.source[:first])) + carets, "bold red")])
+        lines += _with_source(heading, event)
         if event.remark:
             lines.append([(f"      ({event.remark})", "dim")])
     return lines
 
 
+def _with_source(heading: Line, event: Event) -> list[Line]:
+    """The source goes on the heading's line if it fits there and has no underline."""
+    source = event.source
+    if not source:
+        return [heading]
+    below: Line = [("      " + source, "")]
+    if event.underline:
+        first, last = event.underline
+        margin = " " * (6 + _columns(source[:first]))
+        carets = "^" * max(_columns(source[first:last]), 1)
+        return [heading, below, [(margin + carets, "bold red")]]
+    inline = [*heading, ("   " + source, "")]
+    if sum(len(piece) for piece, _ in inline) <= WIDTH:
+        return [inline]
+    return [heading, below]
+
+
 def _fix(label: str, fix: Fix, *, with_edit: bool) -> list[Line]:
-    lines = paragraph(
-        label,
-        fix.summary if fix.patches and with_edit else f"{fix.summary} {fix.effect}",
-        "bold green",
-    )
-    if fix.patches and with_edit:
-        for i, row in enumerate(fix.patches[0].preview):
-            shown = row[2:] + ("   (unchecked edit)" if i == 0 else "") if row[:1] == "@" else row
-            lines.append([(f"{_MARGIN}  {shown}", DIFF_STYLES.get(row[:1], ""))])
-        lines += paragraph("", fix.effect)
-    return lines
+    if not fix.patches or not with_edit:
+        return paragraph(label, f"{fix.summary} {fix.effect}", "bold green")
+    lines = paragraph(label, fix.summary, "bold green")
+    for position, row in enumerate(fix.patches[0].preview):
+        sign = row[:1]
+        if sign == "@":
+            row = row[2:]
+            if position == 0:
+                row += "   (unchecked edit)"
+        lines.append([(f"{_MARGIN}  {row}", DIFF_STYLES.get(sign, ""))])
+    return lines + paragraph("", fix.effect)
 
 
 def notes_of(finding: Finding) -> list[str]:
-    inferred = f"That the cause lies at {finding.origin} is inferred, not observed."
-    return [inferred] * (
-        finding.evidence == "inferred" and finding.origin is not None
-    ) + finding.notes
+    notes = []
+    if finding.evidence == "inferred" and finding.origin is not None:
+        notes.append(f"That the cause lies at {finding.origin} is inferred, not observed.")
+    return notes + finding.notes
 
 
 def finding_lines(finding: Finding) -> list[Line]:
     style = "bold red" if finding.severity == "error" else "bold yellow"
-    lines: list[Line] = [
-        [(f"{finding.severity}[{finding.kind}]", style), (f": {finding.message}", "bold")],
-        [],
-    ]
-    lines += [*_events(finding.events), []] if finding.events else []
+    heading = [(f"{finding.severity}[{finding.kind}]", style), (f": {finding.message}", "bold")]
+    lines: list[Line] = [heading, []]
+    if finding.events:
+        lines += [*_events(finding.events), []]
     lines += paragraph("why", finding.why)
-    for i, fix in enumerate(finding.fixes):
-        lines += _fix("or" if i else "fix", fix, with_edit=i == 0 or fix.rival)
+    for position, fix in enumerate(finding.fixes):
+        if position == 0:
+            lines += _fix("fix", fix, with_edit=True)
+        else:
+            lines += _fix("or", fix, with_edit=fix.rival)
     lines += paragraph("not", finding.avoid, "bold red")
-    ranks = [
-        f"On {'rank' if len(finding.ranks) == 1 else 'ranks'} {listing(map(str, finding.ranks), 16)}."
-    ]
-    for note in notes_of(finding) + ranks * bool(finding.ranks):
+    for note in notes_of(finding):
         lines += paragraph("note", note)
+    if finding.ranks:
+        noun = "rank" if len(finding.ranks) == 1 else "ranks"
+        lines += paragraph("note", f"On {noun} {listing(map(str, finding.ranks), 16)}.")
     return [*lines, [], [(f"  more: gradsan explain {finding.kind}", "dim")]]
+
+
+def exit_phrase(status: int) -> str:
+    if status < 0:
+        return f"was stopped by signal {-status}"
+    return f"ended with status {status}"
 
 
 def caveats(report: Report) -> list[str]:
     """Why a lack of findings may not mean that all is well. Notices say so too."""
-    crash, status = report.crash, report.exit_status
-    if not report.processes or (
-        crash.diagnosed if crash else status and any(one.raises for one in report.findings)
-    ):
+    if not report.processes or _a_finding_ended_the_run(report):
         return []
+    crash = report.crash
     if crash and crash.error != "KeyboardInterrupt":
-        return [f"the run crashed{f' at {crash.site}' * bool(crash.site)} with {crash.error}"]
-    ended = (
-        f"was stopped by signal {-status}"
-        if status and status < 0
-        else f"ended with status {status}"
-    )
-    return [f"the run {ended}"] * bool(status) + too_short(report.steps, report.too_short_for)
+        where = f" at {crash.site}" if crash.site else ""
+        return [f"the run crashed{where} with {crash.error}"]
+    reasons = []
+    if report.exit_status:
+        reasons.append(f"the run {exit_phrase(report.exit_status)}")
+    return reasons + too_short(report.steps, report.too_short_for)
+
+
+def _a_finding_ended_the_run(report: Report) -> bool:
+    if report.crash:
+        return report.crash.diagnosed
+    return bool(report.exit_status) and any(finding.raises for finding in report.findings)
 
 
 def too_short(steps: int, kinds: list[str]) -> list[str]:
-    return [
-        f"a run of {count(steps, 'step')} is too short to rule out {listing(kinds, len(kinds))}"
-    ] * bool(kinds)
+    if not kinds:
+        return []
+    run = f"a run of {count(steps, 'step')}"
+    return [f"{run} is too short to rule out {listing(kinds, len(kinds))}"]
 
 
 def _weights_sentence(weights: Weights, steps: int) -> str:
@@ -170,8 +206,8 @@ def _weights_sentence(weights: Weights, steps: int) -> str:
     if weights.unread:
         parts.append(f"{weights.unread:,} not compared")
     span = count(weights.updates, "update") if weights.updates else count(steps, "step")
-    spoiled = f"; {weights.not_finite:,} not finite" if weights.not_finite else ""
-    return f"{listing(parts, len(parts))}, over {span}{spoiled}"
+    not_finite = f"; {weights.not_finite:,} not finite" if weights.not_finite else ""
+    return f"{listing(parts, len(parts))}, over {span}{not_finite}"
 
 
 def _standstill(report: Report) -> str | None:
@@ -186,82 +222,91 @@ def _standstill(report: Report) -> str | None:
 def stop_sentence(report: Report) -> str:
     steps = report.stopped_after or 0
     sentence = f"--steps stopped the program after {count(steps, 'step')}"
-    return (
-        sentence
-        if report.steps <= steps
-        else f"{sentence}, accumulated from {report.steps:,} batches"
-    )
+    if report.steps > steps:
+        sentence += f", accumulated from {report.steps:,} batches"
+    return sentence
 
 
 def stop_lines(report: Report) -> list[Line]:
-    return [[("gradsan: ", "bold"), (stop_sentence(report), "")]] if report.stopped_after else []
+    if not report.stopped_after:
+        return []
+    return [[_PREFIX, (stop_sentence(report), "")]]
 
 
 def seen_lines(report: Report) -> list[Line]:
     """What the weights did, and what could not be looked at."""
     lines = []
     if report.compiled:
-        words = "ops inside compiled code were not traced, so a cause there may be missed; --eager runs it uncompiled"
-        lines.append(notice_line(words))
+        lines.append(notice_line(_COMPILED))
     if standstill := _standstill(report):
         lines.append(notice_line(standstill))
     if report.weights:
-        lines.append([("gradsan: ", "bold"), (_weights_sentence(report.weights, report.steps), "")])
+        lines.append([_PREFIX, (_weights_sentence(report.weights, report.steps), "")])
     return lines
+
+
+def _nothing_watched(report: Report) -> Line:
+    if report.notices:
+        advice = ""
+    elif report.exit_status:
+        advice = f"The program may have failed before it imported torch. {_NO_HOOK}"
+    else:
+        advice = _NO_HOOK
+    return [("gradsan: NOTHING WAS WATCHED. ", "bold red"), (advice, "")]
+
+
+def _problems(report: Report) -> list[str]:
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    warnings = len(report.findings) - errors
+    problems = []
+    if errors:
+        problems.append(count(errors, "error"))
+    if warnings:
+        problems.append(count(warnings, "warning"))
+    if report.gradients and report.gradients.problem:
+        problems.append(report.gradients.problem)
+    return problems
 
 
 def summary_line(report: Report) -> Line:
     if not report.processes and report.command:
-        advice = "No process imported torch with gradsan's start-up hook; python -E, -I, -S or a new PYTHONPATH skip it."
-        advice = (
-            "The program may have failed before it imported torch. " * bool(report.exit_status)
-            + advice
-        )
-        advice = "" if report.notices else advice
-        return [("gradsan: NOTHING WAS WATCHED. ", "bold red"), (advice, "")]
-    errors = sum(finding.severity == "error" for finding in report.findings)
-    amounts = ((errors, "error"), (len(report.findings) - errors, "warning"))
-    parts = [count(number, noun) for number, noun in amounts if number]
-    problem = report.gradients.problem if report.gradients else ""
-    if problem:
-        parts.append(problem)
-    found = ", ".join(parts) or "no findings"
+        return _nothing_watched(report)
+    problems = _problems(report)
+    outcome = ", ".join(problems) or "no findings"
     if report.silenced:
-        found += f", {report.silenced} silenced"
-    is_clean = not (parts or report.notices or caveats(report) or _standstill(report))
-    if not parts and (report.notices or report.exit_status):
-        found += " in the part that was checked"
-    watched = f"{count(report.backward_calls, 'backward call')} in {count(report.processes, 'process', 'processes')}"
-    return [
-        ("gradsan: ", "bold"),
-        (found, "green" if is_clean else "bold"),
-        (f"; watched {watched}", ""),
-    ]
+        outcome += f", {report.silenced} silenced"
+    if not problems and (report.notices or report.exit_status):
+        outcome += " in the part that was checked"
+    style = "green"
+    if problems or report.notices or caveats(report) or _standstill(report):
+        style = "bold"
+    calls = count(report.backward_calls, "backward call")
+    processes = count(report.processes, "process", "processes")
+    return [_PREFIX, (outcome, style), (f"; watched {calls} in {processes}", "")]
 
 
 def notice_line(notice: str) -> Line:
-    return [("gradsan: ", "bold"), (notice, "yellow")]
+    return [_PREFIX, (notice, "yellow")]
 
 
 def report_lines(report: Report, *, concise: bool = False) -> list[Line]:
-    lines = [
-        line
-        for one in report.findings
-        for line in (concise_lines(one) if concise else [*finding_lines(one), []])
-    ]
-    warnings = [notice_line(words) for words in caveats(report) + report.notices]
-    return [
-        *warnings,
-        *[[]] * bool(warnings and lines and not concise),
-        *lines,
-        *stop_lines(report),
-        *seen_lines(report),
-        summary_line(report),
-    ]
+    lines = list(map(notice_line, caveats(report) + report.notices))
+    if lines and report.findings and not concise:
+        lines.append([])
+    for finding in report.findings:
+        if concise:
+            lines += concise_lines(finding)
+        else:
+            lines += [*finding_lines(finding), []]
+    return [*lines, *stop_lines(report), *seen_lines(report), summary_line(report)]
 
 
 def plain(lines: list[Line]) -> str:
-    return "\n".join(printable("".join(piece for piece, _ in line)).rstrip() for line in lines)
+    rows = []
+    for line in lines:
+        row = "".join(piece for piece, _ in line)
+        rows.append(printable(row).rstrip())
+    return "\n".join(rows)
 
 
 @printing.as_text.register

@@ -1,18 +1,18 @@
-"""Pictures of just the way that matters to a finding."""
+"""Pictures of just the path through the graph that matters to a finding."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from gradsan.model.events import Call
-from gradsan.model.graph import Node
+from gradsan.model.graph import Graph, Node
 from gradsan.model.picture import Box, Picture
 from gradsan.model.scene import Scene
 from gradsan.model.site import Site, innermost
 from gradsan.report.pictures.groups import Group, by_line, squeezed
-from gradsan.report.pictures.sketch import Replay, Sketch
+from gradsan.report.pictures.sketch import Replay, Sketch, leaves_among
 
-_STRETCH = 3
+_MOST_BOXES_ON_A_PATH = 3
 LEGEND = "Arrows follow the forward pass; backward() walks them in reverse."
 
 
@@ -24,18 +24,22 @@ def _sketch(
     return sketch
 
 
-def _add_way(sketch: Sketch, way: list[Node]) -> None:
-    """`way` goes down, as a route does. Those of its nodes that have a box keep it."""
-    new = [node for node in reversed(way) if node not in sketch.box_of]
+def _add_path(sketch: Sketch, path: list[Node]) -> None:
+    """`path` goes from the loss down. Those of its nodes that have a box keep it."""
+    new = [node for node in reversed(path) if node not in sketch.box_of]
     for _, run in groupby(new, sketch.band):
-        for group in squeezed(by_line(list(run)), _STRETCH):
+        for group in squeezed(by_line(list(run)), _MOST_BOXES_ON_A_PATH):
             sketch.add(group)
-    for user, source in pairwise(way):
+    for user, source in pairwise(path):
         sketch.emphasize(source, user, "path")
 
 
+def _path_to(graph: Graph, starts: Iterable[Node], goal: Node | None) -> list[Node]:
+    return graph.route(starts, lambda node: node is goal) or []
+
+
 def _add_sources(sketch: Sketch, node: Node) -> None:
-    """All that the node was computed from and that has no box yet, in one box for each band."""
+    """Adds all that the node was computed from and that has no box, in one box for each band."""
 
     def part(other: Node) -> Hashable:
         if other in sketch.folder.weights:
@@ -53,7 +57,8 @@ def _add_call(sketch: Sketch, call: Call, band: str, remark: str) -> int:
 
 
 def _finish(sketch: Sketch) -> Picture:
-    shown, total = len(sketch.box_of), len(sketch.graph.nodes)
+    shown = len(sketch.box_of)
+    total = len(sketch.graph.nodes)
     if shown == total:
         return sketch.finish(LEGEND)
     return sketch.finish(f"{LEGEND} Of the graph's {total:,} nodes, the picture shows {shown:,}.")
@@ -77,56 +82,58 @@ class Reused:
 def reuse(
     scene: Scene, value: Reused, band: Callable[[Node], str], step_bands: dict[int, str]
 ) -> Picture:
-    graph, earlier = scene.graph, value.earlier
+    """The old value, the earlier call below it, and the path by which the later call gets to it."""
+    graph = scene.graph
     failing = None if value.is_stale else value.spent[0]
     sketch = _sketch(scene, failing, band)
     spent = set(value.spent)
     if failing:
         sketch.spoiled = spent
+
     below = graph.route([value.node], spent.__contains__) or [value.node]
-    above = graph.route(graph.root_nodes, lambda node: node is value.user) or []
-    own_line = by_line(below)[0].nodes
-    own_nodes = next(list(run) for _, run in groupby(own_line, band))
-    sketch.add(Group(own_nodes[::-1], value.name)).marks.append("fault")
-    _add_way(sketch, below)
+    _, same_line_and_band = next(groupby(by_line(below)[0].nodes, band))
+    sketch.add(Group(list(same_line_and_band)[::-1], value.name)).marks.append("fault")
+    _add_path(sketch, below)
+    earlier = _add_earlier_call(sketch, value, step_bands.get(value.earlier.step, ""))
+    sketch.join(sketch.box_of[below[-1]], earlier, "event")
 
-    outcome = "frees its saves"
-    if value.is_stale or earlier.retains:
-        outcome = "keeps this graph" if earlier.retains else "runs this graph"
-    first = sketch.event(
-        earlier.api,
-        innermost(earlier.stack),
-        step_bands.get(earlier.step, ""),
-        f"earlier call: {outcome}",
-    )
-    sketch.join(sketch.box_of[below[-1]], first, "event")
-
-    _add_way(sketch, above)
+    above = _path_to(graph, graph.root_nodes, value.user)
+    top = value.node
     if above:
+        _add_path(sketch, above)
         sketch.emphasize(value.node, above[-1], "fault", "used again,\nwith its graph")
-    top = above[0] if above else value.node
+        top = above[0]
     if failing and failing not in sketch.box_of:  # the pass gets to another old value first
-        way = graph.route(sketch.box_of, lambda node: node is failing)
-        _add_way(
-            sketch, way or graph.route(graph.root_nodes, lambda node: node is failing) or [failing]
-        )
+        path = _path_to(graph, sketch.box_of, failing) or _path_to(graph, graph.root_nodes, failing)
+        _add_path(sketch, path or [failing])
     _add_sources(sketch, value.node)
+
     outcome = "gets the old values" if value.is_stale else "needs them, and FAILS"
-    second = _add_call(
-        sketch, scene.call, step_bands.get(scene.call.step, ""), f"later call: {outcome}"
-    )
-    sketch.join(sketch.box_of[top], second, "path")
+    later_band = step_bands.get(scene.call.step, "")
+    later = _add_call(sketch, scene.call, later_band, f"later call: {outcome}")
+    sketch.join(sketch.box_of[top], later, "path")
     return _finish(sketch)
 
 
+def _add_earlier_call(sketch: Sketch, value: Reused, band: str) -> int:
+    call = value.earlier
+    if call.retains:
+        outcome = "keeps this graph"
+    elif value.is_stale:
+        outcome = "runs this graph"
+    else:
+        outcome = "frees its saves"
+    return sketch.event(call.api, innermost(call.stack), band, f"earlier call: {outcome}")
+
+
 def _add_fault(sketch: Sketch, call: Call, node: Node, remark: str, outcome: str) -> Box:
-    """The node at fault, with the way down to it from the call."""
-    way = sketch.graph.route(sketch.graph.root_nodes, lambda other: other is node) or [node]
+    """The node at fault, with the path down to it from the call."""
+    path = _path_to(sketch.graph, sketch.graph.root_nodes, node) or [node]
     box = sketch.add(Group([node]))
     box.marks.append("fault")
     box.remark = remark
-    _add_way(sketch, way)
-    sketch.join(sketch.box_of[way[0]], _add_call(sketch, call, "", outcome), "path")
+    _add_path(sketch, path)
+    sketch.join(sketch.box_of[path[0]], _add_call(sketch, call, "", outcome), "path")
     _add_sources(sketch, node)
     return box
 
@@ -136,11 +143,8 @@ def overwritten(scene: Scene, saver: Node, tensor: str, write: Site | None) -> P
     sketch.spoiled = [saver]
     _add_fault(sketch, scene.call, saver, f"saves {tensor}", "needs the old values, and FAILS")
     if write:
-        sketch.join(
-            sketch.box_of[saver],
-            sketch.event("the write", write, "", "overwrites what it saved"),
-            "event",
-        )
+        event = sketch.event("the write", write, "", "overwrites what it saved")
+        sketch.join(sketch.box_of[saver], event, "event")
     return _finish(sketch)
 
 
@@ -157,28 +161,20 @@ def not_finite(scene: Scene, node: Node, remark: str) -> Picture:
 
 
 def flat(scene: Scene, node: Node, lost: Collection[int], name: str) -> Picture:
-    """`lost` are the leaves with no other way to the loss. The others under the node get a gradient elsewhere."""
+    """A node that zeroes gradients. `lost` are the leaves with no other path to the loss."""
     sketch = _sketch(scene, None)
-    leaves = [
-        other for other in scene.graph.below([node]) if other.leaf and other.leaf.identity in lost
-    ]
+    below = scene.graph.below([node])
+    leaves = leaves_among(below, lost)
     if leaves:
         box = sketch.add(Group(leaves))
         if name and len(leaves) > 1:
             box.op = f"of {name}"
         box.remark = "every gradient here is zero"
-    # In one box with the other sources, their ops would seem to have a way round the node.
+    # In one box with the other sources, the ops above those leaves would seem to bypass the node.
     starved = set(scene.graph.above(leaves))
-    between = [
-        other for other in scene.graph.below([node])[1:] if other in starved and not other.leaf
-    ]
+    between = [other for other in below[1:] if other in starved and not other.leaf]
     for group in sketch.folder.gather(between, lambda other: None):
         sketch.add(group)
-    _add_fault(
-        sketch,
-        scene.call,
-        node,
-        "turns every gradient into zero",
-        f"sends only zeros past {node.op}",
-    )
+    outcome = f"sends only zeros past {node.op}"
+    _add_fault(sketch, scene.call, node, "turns every gradient into zero", outcome)
     return _finish(sketch)

@@ -1,6 +1,9 @@
-"""Pictures for faults that lie beside the graph, or where it ends: the whole graph, with the fault marked on it."""
+"""Pictures for faults that lie beside the graph, or where it ends.
 
-from collections.abc import Collection
+Each shows the whole graph, with the fault marked on it.
+"""
+
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 from gradsan.model.events import Call, Cut
@@ -11,9 +14,11 @@ from gradsan.model.site import Site, innermost
 from gradsan.model.words import count, size
 from gradsan.report.pictures.faults import LEGEND
 from gradsan.report.pictures.groups import Group, by_line, squeezed
-from gradsan.report.pictures.sketch import Replay, Sketch
+from gradsan.report.pictures.sketch import Replay, Sketch, leaves_among
 
 _MOST_BOXES = 8
+_MOST_BOXES_BEFORE_A_CUT = 3
+_MOST_USERS = 3
 
 
 def _sketch(scene: Scene, *, fails: bool = False) -> Sketch:
@@ -23,26 +28,27 @@ def _sketch(scene: Scene, *, fails: bool = False) -> Sketch:
     return sketch
 
 
-def _whole(sketch: Sketch, apart: Collection[Node] = (), beside: int = 0) -> Sketch:
-    """`apart` get boxes of their own, the leaves among them one together. The last `beside` nodes are left out."""
+def _whole(sketch: Sketch, apart: Collection[Node] = (), left_out: int = 0) -> Sketch:
+    """Adds the graph, but for its last `left_out` nodes.
+
+    The roots and the ops in `apart` each get a box of their own, and its leaves one together.
+    """
     graph = sketch.graph
     leaves = [node for node in apart if node.leaf]
-    alone = [node for node in dict.fromkeys([*graph.root_nodes, *apart]) if not node.leaf][
-        :_MOST_BOXES
-    ]
     if leaves:
         sketch.add(Group(leaves))
+    alone = [node for node in dict.fromkeys([*graph.root_nodes, *apart]) if not node.leaf]
+    del alone[_MOST_BOXES:]
 
-    def part(node: Node) -> object:
-        return (
-            node
-            if node in alone
-            else bool(node.leaf) or -1 - sum(one.sequence < node.sequence for one in alone)
-        )
+    def part(node: Node) -> Hashable:
+        if node in alone:
+            return node
+        if node.leaf:
+            return "leaves"
+        return sum(other.sequence < node.sequence for other in alone)
 
-    others = [
-        node for node in graph.nodes[: len(graph.nodes) - beside] if node not in sketch.box_of
-    ]
+    shown = graph.nodes[: len(graph.nodes) - left_out]
+    others = [node for node in shown if node not in sketch.box_of]
     for group in sketch.folder.fold(others, part, _MOST_BOXES + len(alone)):
         sketch.add(group)
     return sketch
@@ -65,48 +71,61 @@ def _mark(sketch: Sketch, node: Node, remark: str) -> Box:
 
 
 def at_cut(scene: Scene, cut: Cut, what: str, outcome: str, *, fails: bool) -> Picture:
-    """The graph that led up to a cut, as far as it was traced, and the graph that its result went into."""
-    nodes, made = (
-        list(scene.graph.nodes),
-        {node.sequence: node for node in scene.graph.nodes if not node.leaf},
-    )
-    shared = next((i for i, step in enumerate(cut.way) if step.sequence in made), len(cut.way))
-    source = made[cut.way[shared].sequence] if shared < len(cut.way) else None
-    for step in reversed(cut.way[:shared]):
-        inputs = (source.index,) if source else ()
-        nodes.append(
-            source := Node(
-                len(nodes), step.name, step.sequence, inputs, shape=step.shape, stack=step.stack
-            )
-        )
-    rewrapped = {
-        key for key, sources in scene.call.rewrapped.items() if any(cut in part for part in sources)
-    }
-    users = [
-        n for n in scene.graph.nodes if cut in n.cuts or (n.leaf and n.leaf.identity in rewrapped)
-    ][:3]
-    extended = replace(scene, graph=Graph(nodes, scene.graph.roots))
-    sketch = _whole(_sketch(extended, fails=fails), users, shared)
-    way = squeezed(by_line(nodes[len(nodes) - shared :]), 3)
-    for group in way:
+    """The graph that led up to a cut, as far as it was traced, and that which took its result."""
+    severed, source = _severed_nodes(scene.graph, cut)
+    users = _users_of(scene, cut)[:_MOST_USERS]
+    extended = replace(scene, graph=Graph([*scene.graph.nodes, *severed], scene.graph.roots))
+    sketch = _whole(_sketch(extended, fails=fails), users, left_out=len(severed))
+    for group in squeezed(by_line(severed), _MOST_BOXES_BEFORE_A_CUT):
         sketch.add(group).saves = ["What it saved was not recorded."]
     here = sketch.event(what, innermost(cut.stack), "", "the graph is cut here", "fault")
     if source:
         sketch.join(sketch.box_of[source], here, "plain")
-    if shared == len(cut.way) and cut.leaves:
-        weights = sketch.event(
-            count(len(cut.leaves), "leaf", "leaves"), None, "", "no gradient comes this way", "leaf"
-        )
-        sketch.join(weights, sketch.box_of[way[0].nodes[0]] if way else here, "event")
+    if len(severed) == len(cut.way) and cut.leaves:
+        title = count(len(cut.leaves), "leaf", "leaves")
+        leaves = sketch.event(title, None, "", "no gradient comes this way", "leaf")
+        first = sketch.box_of[severed[0]] if severed else here
+        sketch.join(leaves, first, "event")
     for user in users:
         sketch.join(here, sketch.box_of[user], "fault", "plain numbers")
-    return _finish(
-        sketch, scene.call, outcome, *["fails"] * fails, after=() if scene.graph.roots else [here]
-    )
+    marks = ["fails"] if fails else []
+    after = [] if scene.graph.roots else [here]
+    return _finish(sketch, scene.call, outcome, *marks, after=after)
+
+
+def _severed_nodes(graph: Graph, cut: Cut) -> tuple[list[Node], Node | None]:
+    """Stand-ins for the nodes before a cut that the graph lacks, and the node that was cut."""
+    by_sequence = {node.sequence: node for node in graph.nodes if not node.leaf}
+    missing = []
+    source = None
+    for step in cut.way:
+        source = by_sequence.get(step.sequence)
+        if source:
+            break
+        missing.append(step)
+    severed = []
+    for index, step in enumerate(reversed(missing), len(graph.nodes)):
+        inputs = (source.index,) if source else ()
+        source = Node(index, step.name, step.sequence, inputs, shape=step.shape, stack=step.stack)
+        severed.append(source)
+    return severed, source
+
+
+def _users_of(scene: Scene, cut: Cut) -> list[Node]:
+    """The ops that took the cut value, and the new leaves that were made of it."""
+    new_leaves = set()
+    for identity, sources in scene.call.rewrapped.items():
+        if any(cut in part for part in sources):
+            new_leaves.add(identity)
+    users = []
+    for node in scene.graph.nodes:
+        if cut in node.cuts or (node.leaf and node.leaf.identity in new_leaves):
+            users.append(node)
+    return users
 
 
 def without_graph(scene: Scene, site: Site | None, what: str) -> Picture:
-    """For a cause that no graph leads up to, so that nothing joins it to the optimizers' weights."""
+    """A cause that no graph leads up to, so that nothing joins it to the optimizers' weights."""
     sketch = _sketch(scene, fails=True)
     here = sketch.event(what, site, "", "so the loss has no graph", "fault")
     sketch.event(count(len(scene.owners), "weight"), None, "", "no arrow leads to the loss", "leaf")
@@ -115,7 +134,7 @@ def without_graph(scene: Scene, site: Site | None, what: str) -> Picture:
 
 def unused_input(scene: Scene, name: str, made: Site | None, leaves: Collection[int]) -> Picture:
     """`leaves` are those that the input was computed from."""
-    sources = [node for node in scene.graph.nodes if node.leaf and node.leaf.identity in leaves]
+    sources = leaves_among(scene.graph.nodes, leaves)
     sketch = _whole(_sketch(scene, fails=True), sources)
     here = sketch.event(name, made, "", "no arrow leads from it to the output", "fault")
     if sources:
@@ -124,9 +143,11 @@ def unused_input(scene: Scene, name: str, made: Site | None, leaves: Collection[
 
 
 def constant(scene: Scene, producer: Call, name: str, join: Node) -> Picture:
-    users = [node for node in scene.graph.nodes if any(cut.call is producer for cut in node.cuts)][
-        :3
-    ] or [join]
+    users = []
+    for node in scene.graph.nodes:
+        if any(cut.call is producer for cut in node.cuts):
+            users.append(node)
+    users = users[:_MOST_USERS] or [join]
     sketch = _whole(_sketch(scene), users)
     here = sketch.event(name, innermost(producer.stack), "", "a gradient without a graph", "fault")
     for user in users:
@@ -135,7 +156,7 @@ def constant(scene: Scene, producer: Call, name: str, join: Node) -> Picture:
 
 
 def untrained(scene: Scene, leaves: Collection[int], name: str, cause: Site | None) -> Picture:
-    reached = [node for node in scene.graph.nodes if node.leaf and node.leaf.identity in leaves]
+    reached = leaves_among(scene.graph.nodes, leaves)
     sketch = _whole(_sketch(scene), reached)
     if reached:
         box = _mark(sketch, reached[0], "is in the graph, and is not updated")
@@ -148,7 +169,8 @@ def untrained(scene: Scene, leaves: Collection[int], name: str, cause: Site | No
 
 
 def non_leaf(graph: Graph, read: Site) -> Picture:
-    sketch, root = _whole(Sketch(graph, Replay())), graph.root_nodes[0]
+    sketch = _whole(Sketch(graph, Replay()))
+    root = graph.root_nodes[0]
     _mark(sketch, root, "made by an op, so not a leaf")
     sketch.join(sketch.box_of[root], sketch.event(".grad", read, "", "is None"), "event")
     return sketch.finish(f"{LEGEND} Only leaves get a .grad.")

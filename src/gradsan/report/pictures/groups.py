@@ -1,13 +1,22 @@
-"""Groups of nodes. Each is a stretch of the forward pass, so the arrows between groups never form a cycle."""
+"""Groups of nodes that share a box.
 
+Each is a stretch of the forward pass, so the arrows between groups never form a cycle.
+"""
+
+import math
 from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from gradsan.model.graph import Node
 
-_LONGEST_PERIOD, _MOST_PERIODS = 2000, 40
+# These bound the search for repeats, which would otherwise be quadratic in the number of groups.
+_LONGEST_PERIOD = 2000
+_MOST_PERIODS = 40
+_PREFIX = 8
+"""So many groups are compared before a whole period is."""
 
 
 @dataclass
@@ -19,90 +28,134 @@ class Group:
     """What kind of thing was folded, for the caption."""
 
 
+class _Repeat(NamedTuple):
+    period: int
+    times: int
+
+    @property
+    def length(self) -> int:
+        return self.period * self.times
+
+
+def singly(nodes: Sequence[Node]) -> list[Group]:
+    return [Group([node]) for node in nodes]
+
+
+def nodes_of(groups: list[Group]) -> list[Node]:
+    nodes = []
+    for group in groups:
+        nodes += group.nodes
+    return nodes
+
+
 def by_line(nodes: Sequence[Node]) -> list[Group]:
     def line(node: Node) -> Hashable:
-        return node.stack[0][:2] if node.stack and not node.leaf else node
+        if node.stack and not node.leaf:
+            return node.stack[0][:2]
+        return node
 
-    runs = [list(run) for _, run in groupby(nodes, line)]
-    return [Group(run, reason="the ops of one line" * (len(run) > 1)) for run in runs]
+    groups = []
+    for _, run in groupby(nodes, line):
+        group = Group(list(run))
+        if len(group.nodes) > 1:
+            group.reason = "the ops of one line"
+        groups.append(group)
+    return groups
 
 
 def repeats(groups: list[Group], size: Callable[[list[Node]], int]) -> list[Group]:
     """Where a stretch comes again and again, the first stays and the others fold."""
-    numbers: dict[Hashable, int] = {}
-    marks = (
-        (g.nodes[-1].name, g.nodes[-1].site, g.title, size(g.nodes).bit_length() // 2)
-        for g in groups
-    )
-    signs = [numbers.setdefault(mark, len(numbers)) for mark in marks]
-    places: dict[int, list[int]] = {}
-    for i, sign in enumerate(signs):
-        places.setdefault(sign, []).append(i)
-    result, i = [], 0
-    while i < len(groups):
-        after = bisect(places[signs[i]], i)
-        periods = [
-            j - i
-            for j in places[signs[i]][after : after + _MOST_PERIODS]
-            if j - i <= _LONGEST_PERIOD
-        ]
-        period, times = _longest(signs, i, periods)
-        result += groups[i : i + period]
-        if times > 1:
-            folded = [
-                node for group in groups[i + period : i + period * times] for node in group.nodes
-            ]
-            result.append(Group(folded, f"{times - 1:,} more rounds of the same", "repeats"))
-        i += period * times
+    symbols = _as_symbols(groups, size)
+    occurrences: dict[int, list[int]] = {}
+    for position, symbol in enumerate(symbols):
+        occurrences.setdefault(symbol, []).append(position)
+    result = []
+    start = 0
+    while start < len(groups):
+        positions = occurrences[symbols[start]]
+        later = bisect(positions, start)
+        periods = [position - start for position in positions[later : later + _MOST_PERIODS]]
+        repeat = _longest_repeat(symbols, start, periods)
+        result += groups[start : start + repeat.period]
+        if repeat.times > 1:
+            folded = nodes_of(groups[start + repeat.period : start + repeat.length])
+            result.append(Group(folded, f"{repeat.times - 1:,} more rounds of the same", "repeats"))
+        start += repeat.length
     return result
 
 
-def _longest(signs: list[int], start: int, periods: list[int]) -> tuple[int, int]:
-    best = (1, 1)
+def _as_symbols(groups: list[Group], size: Callable[[list[Node]], int]) -> list[int]:
+    """A number for each group. Groups that end alike and save about as much get the same one."""
+    numbers: dict[Hashable, int] = {}
+    symbols = []
+    for group in groups:
+        last = group.nodes[-1]
+        magnitude = size(group.nodes).bit_length() // 2
+        symbols.append(
+            numbers.setdefault((last.name, last.site, group.title, magnitude), len(numbers))
+        )
+    return symbols
+
+
+def _longest_repeat(symbols: list[int], start: int, periods: list[int]) -> _Repeat:
+    """Of these rising periods, the one that repeats furthest, and at least three times."""
+    best = _Repeat(1, 1)
     for period in periods:
-        if start + 3 * period > len(signs):
+        if period > _LONGEST_PERIOD or start + 3 * period > len(symbols):
             break
-        if (
-            not signs[start + 1]
-            == signs[start + 1 + period]
-            == signs[min(start + 1 + 2 * period, len(signs) - 1)]
-        ):
+        if period % best.period == 0 and period < best.length:
+            continue  # a multiple of the best period gets no further
+        if not _may_repeat(symbols, start, period):
             continue
-        is_multiple = best[1] > 1 and period % best[0] == 0 and period < best[0] * best[1]
-        if (
-            is_multiple
-            or signs[start : start + 8][:period]
-            != signs[start + period : start + period + 8][:period]
-        ):
-            continue
-        pattern, times = signs[start : start + period], 1
-        while signs[start + period * times : start + period * (times + 1)] == pattern:
-            times += 1
-        if times > 2 and period * times > max(best[0] * best[1], 4):
-            best = (period, times)
+        pattern = symbols[start : start + period]
+        end = start + period
+        while symbols[end : end + period] == pattern:
+            end += period
+        repeat = _Repeat(period, (end - start) // period)
+        if repeat.times > 2 and repeat.length > max(best.length, 4):
+            best = repeat
     return best
 
 
+def _may_repeat(symbols: list[int], start: int, period: int) -> bool:
+    """A cheap test that rules out most periods."""
+    second = start + period
+    in_third = min(second + period + 1, len(symbols) - 1)
+    if not symbols[start + 1] == symbols[second + 1] == symbols[in_third]:
+        return False
+    length = min(period, _PREFIX)
+    return symbols[start : start + length] == symbols[second : second + length]
+
+
 def squeezed(groups: list[Group], most: int) -> list[Group]:
-    """Joins neighbours until there is room. Those with a title of their own stay if they can."""
+    """Joins neighbours until there is room. Groups with a title of their own stay if they can."""
     if len(groups) <= most:
         return groups
     runs = [(titled, list(run)) for titled, run in groupby(groups, lambda group: bool(group.title))]
     kept = sum(len(run) for titled, run in runs if titled)
     if kept + len(runs) > most:
-        runs, kept = [(False, groups)], 0
-    size = -(-(len(groups) - kept) // max(most - kept - len(runs) + 1, 1))
-    chunks = [
-        run[i : i + step]
-        for titled, run in runs
-        for step in [1 if titled else size]
-        for i in range(0, len(run), step)
-    ]
-    return [chunk[0] if len(chunk) == 1 else joined(chunk, "long chains") for chunk in chunks]
+        runs = [(False, groups)]
+        kept = 0
+    room = max(most - kept - len(runs) + 1, 1)
+    chunk_size = math.ceil((len(groups) - kept) / room)
+    result = []
+    for titled, run in runs:
+        if titled:
+            result += run
+            continue
+        for start in range(0, len(run), chunk_size):
+            chunk = run[start : start + chunk_size]
+            result.append(chunk[0] if len(chunk) == 1 else joined(chunk, "long chains"))
+    return result
 
 
 def joined(groups: list[Group], reason: str) -> Group:
-    ends = dict.fromkeys([groups[0].title, groups[-1].title])
-    return Group(
-        [node for group in groups for node in group.nodes], " to ".join(ends) * all(ends), reason
-    )
+    first = groups[0].title
+    last = groups[-1].title
+    if not first or not last:
+        title = ""
+    elif first == last:
+        title = first
+    else:
+        title = f"{first} to {last}"
+    return Group(nodes_of(groups), title, reason)

@@ -1,5 +1,7 @@
 """The picture of a leak."""
 
+from itertools import chain
+
 from gradsan.model.graph import Graph, Node
 from gradsan.model.picture import Picture
 from gradsan.model.site import Site
@@ -12,24 +14,23 @@ from gradsan.report.pictures.sketch import Replay, Sketch
 def pile(
     graph: Graph, rounds: dict[int, list[Node]], unit: str, name: str, kept: Site | None
 ) -> Picture:
-    """The oldest and the newest round, those between them folded, and what holds them. `unit` is a round's name."""
-    names = step_bands(set(rounds), last=1, unit=unit)
-    band_of = {node: names[number] for number, nodes in rounds.items() for node in nodes}
+    """The oldest and the newest round, those between them folded, and what holds them.
+
+    `unit` is the word for a round, such as "step".
+    """
+    band_of: dict[Node, str] = {}
+    bands: dict[str, list[list[Node]]] = {}
+    for number, band in step_bands(set(rounds), last=1, unit=unit).items():
+        bands.setdefault(band, []).append(rounds[number])
+        band_of.update(dict.fromkeys(rounds[number], band))
     sketch = Sketch(graph, Replay(), lambda node: band_of.get(node, ""))
     holder = sketch.event(name, kept, "", "keeps them all alive, and grows", "fault")
-    bands: dict[str, list[int]] = {}
-    for number, band in names.items():
-        bands.setdefault(band, []).append(number)
-    for numbers in bands.values():
-        nodes = sorted(
-            (node for number in numbers for node in rounds[number]), key=lambda node: node.sequence
-        )
-        box = sketch.add(
-            Group(nodes, "its graph" if len(numbers) == 1 else f"{len(numbers):,} graphs")
-        )
-        box.op = box.shape = box.place = box.source = (
-            ""  # those of its last node say little about a whole graph
-        )
+    for graphs in bands.values():
+        nodes = sorted(chain.from_iterable(graphs), key=lambda node: node.sequence)
+        title = "its graph" if len(graphs) == 1 else f"{len(graphs):,} graphs"
+        box = sketch.add(Group(nodes, title))
+        # The details of the last node say little about a whole graph.
+        box.op = box.shape = box.place = box.source = ""
     for index in sorted({sketch.box_of[root] for root in graph.root_nodes}):
         sketch.join(index, holder, "fault")
     return sketch.finish(

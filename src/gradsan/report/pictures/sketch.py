@@ -1,7 +1,7 @@
 """Turns groups of nodes into boxes, and the graph's edges between them into arrows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from gradsan.model import plan
@@ -12,21 +12,27 @@ from gradsan.model.site import Site
 from gradsan.model.words import count, dimensions, listing, op_name
 from gradsan.report.pictures.folding import Folder
 from gradsan.report.pictures.groups import Group
-from gradsan.source import files, naming
+from gradsan.source import naming
+from gradsan.source.excerpts import excerpt
 
 _MOST_SAVES = 12
 _MOST_INPUTS = 4
-_ROOM_IN_A_FINDING, _NODES_FOR_EACH_BOX = 200, 100
+_MOST_SAVES_OF_A_NODE = 6
+_ROOM_IN_A_FINDING = 200
+_NODES_FOR_EACH_BOX = 100
+"""A box with more nodes than this, for each box there is room for, is too slow to unfold."""
 
 
 def variable_of(node: Node) -> str | None:
     if held := node.holders or node.earlier_holders:
         return str(held[0])
-    return None if node.leaf else next(iter(naming.assigned_names(node.stack)), None)
+    if node.leaf:
+        return None
+    return next(iter(naming.assigned_names(node.stack)), None)
 
 
-def _source(site: Site | None) -> str:
-    return files.line_at(site).strip()[:200]
+def leaves_among(nodes: Iterable[Node], identities: Collection[int]) -> list[Node]:
+    return [node for node in nodes if node.leaf and node.leaf.identity in identities]
 
 
 @dataclass
@@ -47,20 +53,25 @@ class Replay:
 
 
 class Sketch:
+    """A picture in the making. A band is a frame around boxes, such as those of one step."""
+
     def __init__(
         self, graph: Graph, replay: Replay, band: Callable[[Node], str] = lambda node: ""
     ) -> None:
-        self.graph, self.replay, self.band = graph, replay, band
+        self.graph = graph
+        self.replay = replay
+        self.band = band
         self.folder = Folder(graph)
         self.marks: defaultdict[Node, list[str]] = defaultdict(list)
         self.spoiled: Collection[Node] = ()
         """The nodes whose freed or overwritten saves the picture is about.
 
-        A snapshot has others: the call itself frees what it runs, and an optimizer's step overwrites every weight.
+        A snapshot has others: the call itself frees what it runs, and an optimizer's step
+        overwrites every weight.
         """
         self.leaf_names: Mapping[int, str] = {}
         self.room = _ROOM_IN_A_FINDING
-        """For boxes inside boxes."""
+        """How many more boxes may be made inside other boxes."""
         self.picture = Picture()
         self.box_of: dict[Node, int] = {}
         self.contents: list[tuple[Box, list[Node]]] = []
@@ -69,42 +80,43 @@ class Sketch:
 
     def add(self, group: Group) -> Box:
         self.box_of.update(dict.fromkeys(group.nodes, len(self.picture.boxes)))
-        self.picture.boxes.append(box := self._box(group))
+        box = self._box(group)
+        self.picture.boxes.append(box)
         return box
 
     def event(self, title: str, site: Site | None, band: str, remark: str, *marks: str) -> int:
         place = str(site) if site else ""
         box = Box(
-            title, "", "", place, _source(site), band, 0, marks=["event", *marks], remark=remark
+            title, "", "", place, excerpt(site), band, 0, marks=["event", *marks], remark=remark
         )
         self.picture.boxes.append(box)
         return len(self.picture.boxes) - 1
 
     def join(self, tail: int, head: int, style: str, label: str = "") -> None:
-        """For an arrow to or from an event. Those between nodes come from the graph; see `emphasize`."""
+        """Adds an arrow to or from an event. Those between nodes come from the graph."""
         self.picture.arrows.append(Arrow(tail, head, style, label))
 
     def emphasize(self, source: Node, user: Node, style: str, label: str = "") -> None:
         """Gives the arrow of an edge its look. The first one that is asked for stays."""
-        ends = self.box_of[source], self.box_of[user]
-        if ends[0] != ends[1] and all(
-            ends != (arrow.tail, arrow.head) for arrow in self.picture.arrows
-        ):
-            self.join(*ends, style, label)
+        tail = self.box_of[source]
+        head = self.box_of[user]
+        if tail != head and (tail, head) not in self._drawn():
+            self.join(tail, head, style, label)
+
+    def _drawn(self) -> set[tuple[int, int]]:
+        return {(arrow.tail, arrow.head) for arrow in self.picture.arrows}
 
     def finish(self, caption: str) -> Picture:
-        drawn = {(arrow.tail, arrow.head) for arrow in self.picture.arrows}
-        self.picture.arrows += [
-            arrow for arrow in self._arrows(self.box_of) if (arrow.tail, arrow.head) not in drawn
-        ]
+        drawn = self._drawn()
+        for arrow in self._arrows(self.box_of):
+            if (arrow.tail, arrow.head) not in drawn:
+                self.picture.arrows.append(arrow)
         self.picture.caption = caption
         outermost = len(self.contents)
-        for i, (box, nodes) in enumerate(
-            self.contents
-        ):  # it grows, so the outer boxes are served first
-            if i >= outermost and self.room <= 0:
+        # Unfolding a box appends its inner boxes to the list, so the outer ones are served first.
+        for position, (box, nodes) in enumerate(self.contents):
+            if position >= outermost and self.room <= 0:
                 break
-            # A finding must not wait for a very large picture.
             if 1 < len(nodes) <= _NODES_FOR_EACH_BOX * max(self.room, _ROOM_IN_A_FINDING):
                 box.inside = self._inside(box, nodes)
         return self.picture
@@ -112,19 +124,20 @@ class Sketch:
     def _inside(self, box: Box, nodes: list[Node]) -> Picture:
         groups = self.folder.unfold(nodes)
         self.room -= len(groups)
-        numbers = {node: i for i, group in enumerate(groups) for node in group.nodes}
-        picture = Picture(
-            list(map(self._box, groups)), self._arrows(numbers), f"Inside {box.title}."
-        )
-        self._add_inputs(picture, numbers)
+        box_of: dict[Node, int] = {}
+        for index, group in enumerate(groups):
+            box_of.update(dict.fromkeys(group.nodes, index))
+        boxes = list(map(self._box, groups))
+        picture = Picture(boxes, self._arrows(box_of), f"Inside {box.title}.")
+        self._add_inputs(picture, box_of)
         return picture
 
-    def _add_inputs(self, picture: Picture, numbers: dict[Node, int]) -> None:
-        """What comes in from outside. A skip connection starts there, so without them a block looks like a chain."""
+    def _add_inputs(self, picture: Picture, box_of: dict[Node, int]) -> None:
+        """Adds what comes in from outside, without which a residual block looks like a chain."""
         users: dict[Node, set[int]] = {}
-        for node, head in numbers.items():
+        for node, head in box_of.items():
             for source in self.graph.inputs_of(node):
-                if source not in numbers and source not in self.folder.weights:
+                if source not in box_of and source not in self.folder.weights:
                     users.setdefault(source, set()).add(head)
         inputs = []
         if len(users) > _MOST_INPUTS:
@@ -134,37 +147,41 @@ class Sketch:
                 maker = ".".join(source.module or ()) or self._name(source) or self._ops([source])
                 inputs.append((Box("input", f"from {maker}", _shape(source)), heads))
         for box, heads in inputs:
-            box.nodes, box.marks = 0, ["input"]
+            box.nodes = 0
+            box.marks = ["input"]
             picture.arrows += [Arrow(len(picture.boxes), head) for head in sorted(heads)]
             picture.boxes.append(box)
 
-    def _arrows(self, numbers: dict[Node, int]) -> list[Arrow]:
-        # A weight that is folded into its first user must not make later users seem to depend on that one.
+    def _arrows(self, box_of: dict[Node, int]) -> list[Arrow]:
         weights = self.folder.weights
-        with_ops = {i for node, i in numbers.items() if node not in weights}
-        tails = {node: i for node, i in numbers.items() if not (node in weights and i in with_ops)}
-        pairs = {
-            (tail, head)
-            for node, head in numbers.items()
-            for source in self.graph.inputs_of(node)
-            if (tail := tails.get(source, head)) != head
-        }
+        with_ops = {index for node, index in box_of.items() if node not in weights}
+        pairs = set()
+        for node, head in box_of.items():
+            for source in self.graph.inputs_of(node):
+                tail = box_of.get(source, head)
+                if tail == head:
+                    continue
+                # A weight that is folded into its first user must not make its later users seem
+                # to depend on that one.
+                if source not in weights or tail not in with_ops:
+                    pairs.add((tail, head))
         return [Arrow(tail, head) for tail, head in sorted(pairs)]
 
     def _box(self, group: Group) -> Box:
         nodes = group.nodes
         leaves = [node for node in nodes if node.leaf]
-        if leaves and all(node.leaf or node in self.folder.weights for node in nodes):
+        ops = [node for node in nodes if not node.leaf]
+        if leaves and self.folder.weights.issuperset(ops):
             box = self._box_of_leaves(leaves)
         else:
             box = self._box_of_ops(nodes)
         if group.title:
             box.op = box.op or box.title
             box.title = group.title
-        box.nodes, box.saved_bytes = len(nodes), self.folder.size(nodes)
-        box.module = ".".join(
-            common_module({node.module or () for node in nodes if not node.leaf} or [()])
-        )
+        box.nodes = len(nodes)
+        box.saved_bytes = self.folder.size(nodes)
+        if ops:
+            box.module = ".".join(common_module({node.module or () for node in ops}))
         saving = [node for node in nodes if node.saves]
         box.saves = [f"{op_name(node.op)}: {self._saves(node)}" for node in saving[:_MOST_SAVES]]
         if len(saving) > _MOST_SAVES:
@@ -175,10 +192,11 @@ class Sketch:
         return box
 
     def _box_of_leaves(self, leaves: list[Node]) -> Box:
-        """Views and casts of parameters may be in it too."""
-        name, kind = self._name(leaves[0]), self._ops(leaves[:1])
+        """Views and casts of parameters may be in the box too."""
+        name = self._name(leaves[0])
         if len(leaves) == 1:
-            return Box(name or kind, kind if name else "", _shape(leaves[0]), marks=["leaf"])
+            title, kind = _headings(name, self._ops(leaves))
+            return Box(title, kind, _shape(leaves[0]), marks=["leaf"])
         if self.folder.weights.issuperset(leaves):
             title = count(len(leaves), "parameter")
         else:
@@ -186,24 +204,17 @@ class Sketch:
         return Box(title, f"such as {name}" if name else "", marks=["leaf"])
 
     def _box_of_ops(self, nodes: list[Node]) -> Box:
-        last, ops = nodes[-1], self._ops(nodes)
+        last = nodes[-1]
         # Of the nodes that one call makes, only the last has the name of its result.
-        is_inner = not last.holders and any(
-            user.stack == last.stack for user in self.graph.consumers_of(last)
-        )
-        name = None if is_inner else self._name(last)
+        is_inner = any(user.stack == last.stack for user in self.graph.consumers_of(last))
+        name = None
+        if last.holders or not is_inner:
+            name = self._name(last)
+        title, ops = _headings(name, self._ops(nodes))
         site = last.site
-        box = Box(
-            name or ops,
-            ops if name else "",
-            _shape(last),
-            str(site or ""),
-            _source(site),
-            self.band(last),
-        )
-        box.lines = max(
-            len({node.stack[0][:2] for node in nodes if node.stack and not node.leaf}), 1
-        )
+        box = Box(title, ops, _shape(last), str(site or ""), excerpt(site), self.band(last))
+        lines = {node.stack[0][:2] for node in nodes if node.stack and not node.leaf}
+        box.lines = max(len(lines), 1)
         return box
 
     def _name(self, node: Node) -> str | None:
@@ -220,15 +231,19 @@ class Sketch:
         return listing([op for op, _ in ops.most_common() if op not in VIEW_OPS] or ops)
 
     def _marks(self, nodes: list[Node], saving: list[Node]) -> list[str]:
-        spoiled = [node for node in saving if node in self.spoiled]
-        found = {
-            "freed": any(node.has(State.FREED) for node in spoiled),
-            "modified": any(node.has(State.MODIFIED) for node in spoiled),
-            "frees": self.replay.frees and any(node in self._order for node in saving),
-            "fails": self.replay.failing in nodes,
-        }
-        marks = [mark for mark, applies in found.items() if applies]
-        return marks + [mark for node in nodes for mark in self.marks.get(node, ())]
+        invalid = [node for node in saving if node in self.spoiled]
+        marks = []
+        if any(node.has(State.FREED) for node in invalid):
+            marks.append("freed")
+        if any(node.has(State.MODIFIED) for node in invalid):
+            marks.append("modified")
+        if self.replay.frees and not self._order.keys().isdisjoint(saving):
+            marks.append("frees")
+        if self.replay.failing in nodes:
+            marks.append("fails")
+        for node in nodes:
+            marks += self.marks.get(node, ())
+        return marks
 
     def _place_in_pass(self, nodes: list[Node]) -> int | None:
         """A box starts with its first node, but one that fails is the last of all."""
@@ -239,7 +254,7 @@ class Sketch:
 
     def _saves(self, node: Node) -> str:
         words = []
-        for save in node.saves[:6]:
+        for save in node.saves[:_MOST_SAVES_OF_A_NODE]:
             if node in self.spoiled or save.state in (State.LIVE, State.PACKED):
                 words.append(describe_save(save))
             elif save.state is State.FREED or save.shape is None:
@@ -247,6 +262,13 @@ class Sketch:
             else:
                 words.append(describe_save(replace(save, state=State.LIVE)))
         return ", ".join(words)
+
+
+def _headings(name: str | None, description: str) -> tuple[str, str]:
+    """A box's title and subtitle. Without a name, the description moves up."""
+    if name:
+        return name, description
+    return description, ""
 
 
 def _shape(node: Node) -> str:
