@@ -20,4 +20,4 @@ nav:
   - recipes.md
   - limits.md
   - Reference: [command-line.md, python-api.md, json.md, performance.md]
-  - For contributors: [plug-ins.md, architecture.md]
+  - For contributors: [plug-ins.md, architecture.md, contributing.md]
