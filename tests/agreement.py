@@ -121,7 +121,7 @@ def _check_alarms(finding, sketch):
     replayed = [box for box in boxes if box.order is not None]
     if replayed:
         assert "fails" in max(replayed, key=lambda box: box.order).marks, "the replay does not end at the failure"
-    spoiled = [node for node in sketch.replay.runs if node in sketch.spoiled]
+    spoiled = [node for node in sketch.replay.runs if node in sketch.invalid]
     assert not spoiled, "the replay runs a node that cannot run"
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from gradsan.cli import trials
 from gradsan.cli.parsing import ProgramParser, positive
 from gradsan.cli.trials import say
-from gradsan.fix.search import Mend, Search, State
+from gradsan.fix.search import AppliedFix, Search, State
 from gradsan.fix.workspace import Workspace
 from gradsan.model.run import Run
 from gradsan.model.site import short_path
@@ -54,8 +54,8 @@ def main(arguments: list[str]) -> int:
     if not first.report.findings:
         return _nothing_found(first, runner)
     search = Search(runner, partial(Baseline, runner, say=say), options.prefer, say)
-    state = search.mend_all(State(Workspace(), first))
-    if state.mended:
+    state = search.fix_all(State(Workspace(), first))
+    if state.applied:
         rivals = _rivals(state, search)
         _show(state, rivals)
         if options.write:
@@ -74,22 +74,22 @@ def main(arguments: list[str]) -> int:
     return 1
 
 
-def _rivals(state: State, search: Search) -> list[tuple[Mend, State]]:
+def _rivals(state: State, search: Search) -> list[tuple[AppliedFix, State]]:
     """The other edits that also worked, each with the one that was taken in its place."""
     rivals = []
-    for mend in state.mended:
+    for applied in state.applied:
         for finding, other in search.rivals:
-            if finding is mend.finding:
-                rivals.append((mend, other))
+            if finding is applied.finding:
+                rivals.append((applied, other))
     return rivals
 
 
-def _write(state: State, rivals: list[tuple[Mend, State]]) -> None:
+def _write(state: State, rivals: list[tuple[AppliedFix, State]]) -> None:
     state.workspace.write()
     say(f"wrote {listing(map(short_path, state.workspace.edited), 10)}")
-    for mend, other in rivals:
-        again = f"undo this edit and run again with --prefer {other.mended[0].fix.kind}"
-        say(f"it took {mend.fix.kind} for {mend.finding.kind}; to get the other, {again}")
+    for applied, other in rivals:
+        again = f"undo this edit and run again with --prefer {other.applied[0].fix.kind}"
+        say(f"it took {applied.fix.kind} for {applied.finding.kind}; to get the other, {again}")
 
 
 def _nothing_found(run: Run, runner: Runner) -> int:
@@ -107,13 +107,13 @@ def _nothing_found(run: Run, runner: Runner) -> int:
     return 0
 
 
-def _show(state: State, rivals: list[tuple[Mend, State]]) -> None:
+def _show(state: State, rivals: list[tuple[AppliedFix, State]]) -> None:
     terminal.status("")
     terminal.show_diff(_heading(state), state.workspace.diff(), sys.stdout)
     if state.workspace.root != os.path.realpath(os.getcwd()):
         say(f"the paths in this diff start at {state.workspace.root}")
     for _, other in rivals:
-        kind = other.mended[0].fix.kind
+        kind = other.applied[0].fix.kind
         say(
             "the run cannot tell whether you mean that or this,"
             f" which also works (--prefer {kind}):"
@@ -123,10 +123,10 @@ def _show(state: State, rivals: list[tuple[Mend, State]]) -> None:
 
 def _heading(state: State) -> str:
     rows = []
-    for mend in state.mended:
+    for applied in state.applied:
         rows += [
-            f"{mend.finding.kind}: {mend.finding.message}",
-            f"{mend.fix.summary} {mend.fix.effect}",
+            f"{applied.finding.kind}: {applied.finding.message}",
+            f"{applied.fix.summary} {applied.fix.effect}",
         ]
-        rows += [f"  {line}" for line in mend.compared]
+        rows += [f"  {line}" for line in applied.compared]
     return "".join(f"# {row}\n" for row in dict.fromkeys(rows))

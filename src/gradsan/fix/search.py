@@ -28,7 +28,7 @@ class Baseline(Protocol):
 
 
 @dataclass(frozen=True)
-class Mend:
+class AppliedFix:
     """A fix whose edit has been applied for a finding."""
 
     finding: Finding
@@ -44,7 +44,7 @@ class State:
 
     workspace: Workspace
     run: Run
-    mended: tuple[Mend, ...] = ()
+    applied: tuple[AppliedFix, ...] = ()
 
     @property
     def findings(self) -> dict[Identity, Finding]:
@@ -70,7 +70,7 @@ class Search:
     """For each finding, the fixes that failed their trials, each with the first reason."""
     _reasons: list[str] = field(default_factory=list)
 
-    def mend_all(self, state: State) -> State:
+    def fix_all(self, state: State) -> State:
         for wanted in reversed(state.findings):
             if wanted in state.findings:
                 state = self._apply_best_fix(state, wanted) or state
@@ -118,8 +118,8 @@ class Search:
     ) -> None:
         for fix in fixes:
             if fix.rival and (result := self._check_fix(state, wanted, fix, baseline)):
-                added = result.mended[len(state.mended) :]
-                self.rivals.append((state.findings[wanted], replace(result, mended=added)))
+                added = result.applied[len(state.applied) :]
+                self.rivals.append((state.findings[wanted], replace(result, applied=added)))
 
     def _check_fix(
         self, start: State, wanted: Identity, fix: Fix, baseline: Baseline
@@ -149,7 +149,7 @@ class Search:
             self.say(f"trial {self.trials}: {fix.kind} for {finding.kind} at {site}")
             workspace = state.workspace.with_patch(patch)
             run = self.runner.run(workspace.edited, past, state.run.step)
-            result = State(workspace, run, (*state.mended, Mend(finding, fix, wanted)))
+            result = State(workspace, run, (*state.applied, AppliedFix(finding, fix, wanted)))
             if _finding_persists(result):
                 self._reject("the finding is still there")
             elif reason := unusable(start.run, run, past):
@@ -159,13 +159,13 @@ class Search:
         return None
 
     def _fix_new_findings(self, start: State, state: State, baseline: Baseline) -> State | None:
-        fixed = {applied.identity for applied in state.mended}
+        fixed = {applied.identity for applied in state.applied}
         new = [key for key in reversed(state.findings) if key not in start.findings or key in fixed]
         if not new:
             return self._compare(start, state, baseline)
         finding = state.findings[new[0]]
         self.say(f"  behind it: {finding.kind}: {finding.message}")
-        if len(state.mended) - len(start.mended) < MOST_ROUNDS:
+        if len(state.applied) - len(start.applied) < MOST_ROUNDS:
             for fix in self._ranked(finding):
                 if done := self._try_patches(start, state, new[0], fix, baseline):
                     return done
@@ -174,7 +174,7 @@ class Search:
 
     def _compare(self, start: State, result: State, baseline: Baseline) -> State | None:
         """Checks that the edits since `start` changed no more than the boldest of them declared."""
-        added = result.mended[len(start.mended) :]
+        added = result.applied[len(start.applied) :]
         declared = [applied.fix.changes or CHANGES[-1] for applied in added]
         changes = max(declared, key=CHANGES.index)
         comparison = baseline.check(result.run, changes, result.workspace.edited)
@@ -183,8 +183,8 @@ class Search:
             return None
         steps = result.run.step
         self.say(f"  passed, after {steps} steps" if steps > 1 else "  passed")
-        last = replace(result.mended[-1], compared=tuple(comparison.lines))
-        return replace(result, mended=(*result.mended[:-1], last))
+        last = replace(result.applied[-1], compared=tuple(comparison.lines))
+        return replace(result, applied=(*result.applied[:-1], last))
 
 
 def _key(finding: Finding, fix: Fix) -> FixKey:
@@ -199,8 +199,8 @@ def _finding_persists(state: State) -> bool:
     That counts as a new finding.
     """
     findings = state.findings
-    last = state.mended[-1]
-    for applied in state.mended:
+    last = state.applied[-1]
+    for applied in state.applied:
         again = findings.get(applied.identity)
         if again is None:
             continue

@@ -149,8 +149,8 @@ class Cut(Traced):
     """The sum of the single numbers that went on so; None for arrays and lists."""
     terms: frozenset[float] = frozenset()
     """The sequence numbers of the nodes that it cut off, and of those they only add or scale."""
-    way: tuple[Waypoint, ...] = ()
-    """One way down from the value that was cut, for a picture."""
+    path: tuple[Waypoint, ...] = ()
+    """One path down from the value that was cut, for a picture."""
 
 
 class Sources(NamedTuple):

@@ -155,15 +155,15 @@ class Graph:
         return [node.leaf for node in self.below(starts, through) if node.leaf]
 
     def route(self, starts: Iterable[Node], goal: Callable[[Node], bool]) -> list[Node] | None:
-        """A shortest way down from one of the starts to a goal."""
+        """A shortest path down from one of the starts to a goal."""
         came_from: dict[Node, Node | None] = dict.fromkeys(starts)
         queue = list(came_from)
         for node in queue:
             if goal(node):
-                way = [node]
-                while (previous := came_from[way[-1]]) is not None:
-                    way.append(previous)
-                return way[::-1]
+                path = [node]
+                while (previous := came_from[path[-1]]) is not None:
+                    path.append(previous)
+                return path[::-1]
             for other in self.inputs_of(node):
                 if other not in came_from:
                     came_from[other] = node

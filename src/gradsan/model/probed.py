@@ -93,7 +93,7 @@ class DropoutInEvalMode:
     module: str
     """Its type."""
     rate: float
-    way: Literal["default", "asked", "attention", "new layer"]
+    cause: Literal["default", "asked", "attention", "new layer"]
     """A function's `training` argument was left at its default or was given; or it was
     attention's `dropout_p`; or it was a Dropout layer that is no part of the model."""
     mode: EvalMode
@@ -136,7 +136,7 @@ class UnseenWrite:
     saved: Stack
     op: str
     written: Stack
-    way: Literal["data=", "data", "numpy"]
+    route: Literal["data=", "data", "numpy"]
     is_parameter: bool
 
 

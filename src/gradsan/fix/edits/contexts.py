@@ -88,7 +88,7 @@ def switch_off_for_one_function(switch: ast.AST | None) -> Edits:
     return [intents.delete(statement), *intents.wrap(NO_GRAD, rest)]
 
 
-def round_update(write: Stack) -> Edits:
+def no_grad_around_update(write: Stack) -> Edits:
     """Puts a write under no_grad, with the loops that do nothing else, as in a running average."""
     node = files.node_at(innermost(write))
     if node is None:
@@ -124,7 +124,7 @@ def _only_writes(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and effects.written_by(statement.value) is not None
 
 
-def round_rollout(forward: Iterable[Stack], training: Iterable[Stack]) -> Edits:
+def no_grad_around_rollout(forward: Iterable[Stack], training: Iterable[Stack]) -> Edits:
     """Puts the loops that collect the results of some forward passes under no_grad.
 
     A loop in which any of the `training` stacks runs is left as it is.

@@ -13,19 +13,6 @@ from gradsan.model.intent import TORCH, new_call
 from gradsan.model.site import Site, Stack
 from gradsan.source import files, naming, order, syntax
 
-__all__ = [
-    "at_step_end",
-    "before_loop",
-    "before_use",
-    "between_steps",
-    "first_use",
-    "in_loss",
-    "in_store",
-    "stores_of",
-    "where_made",
-    "where_stored",
-]
-
 _WITHOUT_GRAPH = ("detach", "data", "item", "shape", "size")
 
 

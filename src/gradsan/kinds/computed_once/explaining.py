@@ -105,4 +105,4 @@ def _collect_without_grad(reuse: NamedReuse) -> Edits:
             rollout_lines.add(node.stack)
     training_lines = {node.stack for node in reuse.new_ops}
     training_lines |= {reuse.earlier.stack, reuse.scene.call.stack}
-    return contexts.round_rollout(sorted(rollout_lines, key=str), training_lines)
+    return contexts.no_grad_around_rollout(sorted(rollout_lines, key=str), training_lines)

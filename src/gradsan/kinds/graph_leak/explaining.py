@@ -3,7 +3,7 @@
 import ast
 from itertools import accumulate
 
-from gradsan.fix.edits import calls, contexts, detach, fills, intents, release
+from gradsan.fix.edits import calls, contexts, detach, fills, intents, release, stores
 from gradsan.fix.edits.intents import Edits
 from gradsan.fix.edits.values import Value, as_containers
 from gradsan.kinds.common.reuse.edits import detach_at_stores
@@ -168,7 +168,7 @@ def _inferred_store(pile: HeldGraphs, value: Value) -> tuple[Site | None, Edits]
     """The line that made the tensors, and the edits that detach them at every store."""
     edits = detach_at_stores([value])
     making = {syntax.statement(node) for node in syntax.nodes_at(value.made)}
-    for store in detach.stores_of(value):
+    for store in stores.stores_of(value):
         if store in making:
             return syntax.site_of(store), edits
     return pile.newest.site, edits
@@ -184,10 +184,10 @@ def _observed_store(pile: HeldGraphs, value: Value, site: Site) -> tuple[Site | 
         collection = holder.collection()
         if collection:
             layouts.append(as_containers(holder.parts[len(collection.parts) :]))
-    if store in detach.stores_of(value):
+    if store in stores.stores_of(value):
         is_record_built_here = isinstance(syntax.stored_value(store), ast.Call) and layouts[0]
         if is_record_built_here:
-            return syntax.site_of(store), detach.in_store(store, value)
+            return syntax.site_of(store), stores.in_store(store, value)
     return syntax.site_of(store), fills.detach_items(store, layouts)
 
 
@@ -211,7 +211,7 @@ def _detach_between_steps(value: Value, call: Call) -> Fix:
 def _update_without_grad(pile: HeldGraphs, value: Value) -> Fix | None:
     if pile.is_collection or _is_in_a_loss(pile):
         return None
-    patches = intents.patches(contexts.round_update(pile.newest.stack))
+    patches = intents.patches(contexts.no_grad_around_update(pile.newest.stack))
     if not patches:
         return None
     summary = f"Update `{value.name}` under torch.no_grad()."

@@ -22,10 +22,10 @@ def finding(write: UnseenWrite) -> Finding:
     node = files.node_at(origin)
     if isinstance(node, ast.Attribute) and node.attr == "data":
         names.append(syntax.text(node.value))
-        if write.way == "data=" and not write.is_parameter:
+        if write.route == "data=" and not write.is_parameter:
             fix.patches = intents.patches([_rebind(node)])
 
-    route = "NumPy" if write.way == "numpy" else ".data"
+    route = "NumPy" if write.route == "numpy" else ".data"
     tensor = quoted(names, "a tensor")
     message = f"{tensor} is changed through {route} after {write.op} has saved it"
     result = Finding("modified-in-place", message, "warning", names, origin, trigger, [fix])

@@ -13,7 +13,7 @@ _MOST_CALLS = 64
 
 def is_intended(dropout: DropoutInEvalMode) -> bool:
     """An argument `training=True` says what its author means."""
-    return dropout.way == "asked"
+    return dropout.cause == "asked"
 
 
 def _is_left_over(event: CallInEvalMode) -> bool:

@@ -71,10 +71,10 @@ def dropout_in_eval_mode(dropout: DropoutInEvalMode) -> Finding:
     )
     result = Finding("wrong-mode", message, names=[dropout.module], origin=origin, trigger=switch)
     result.events = [event("switched", switch, point=True), event("dropped", origin, point=True)]
-    result.why = f"{_CAUSES[dropout.way]} So the same input gives another prediction each time."
+    result.why = f"{_CAUSES[dropout.cause]} So the same input gives another prediction each time."
     effect = "Training stays as it is, and evaluation is no longer random."
     patches = intents.patches(_follow_mode(dropout))
-    result.fixes = [Fix("set-mode", _REMEDIES[dropout.way], effect, patches, changes="model")]
+    result.fixes = [Fix("set-mode", _REMEDIES[dropout.cause], effect, patches, changes="model")]
     return result
 
 
@@ -89,9 +89,9 @@ def _follow_mode(dropout: DropoutInEvalMode) -> Edits:
     if not isinstance(syntax.parent(method), ast.ClassDef):
         return []
     training = f"{method.args.args[0].arg}.training"
-    if dropout.way == "default":
+    if dropout.cause == "default":
         return [intents.set_keyword(call, "training", training)]
     rate = syntax.keyword(call, "dropout_p")
-    if dropout.way == "attention" and rate:
+    if dropout.cause == "attention" and rate:
         return [intents.replace(rate.value, f"{quote(rate.value)} if {training} else 0.0")]
     return []

@@ -46,8 +46,8 @@ class GatherProbe(Probe):
         def end(result: object) -> None:
             reader = self.recorder.tracer.ops
             cut = reader.cuts.cut("gather", name, leaves_under([local]), frame)
-            cut.way = path_down(local, Numbering(self.history))
-            cut.terms |= {cut.way[0].sequence}
+            cut.path = path_down(local, Numbering(self.history))
+            cut.terms |= {cut.path[0].sequence}
             for output in outputs if isinstance(outputs, list) else [outputs]:
                 if isinstance(output, torch.Tensor):
                     reader.provenance.assign(output, Sources((cut,)))

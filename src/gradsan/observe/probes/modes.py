@@ -116,20 +116,20 @@ class ModeProbe(Probe):
         if switched is None or model is None or model.training:
             return None
         module = running[0]
-        way: Literal["default", "asked", "attention", "new layer"]
+        cause: Literal["default", "asked", "attention", "new layer"]
         if module.training:
             if not _is_dropout_made_in_forward(running, model):
                 return None
             module = running[1]
-            way = "new layer"
+            cause = "new layer"
         elif name == _ATTENTION:
-            way = "attention"
+            cause = "attention"
         elif name in _DROPOUTS and _takes_default(frame):
-            way = "default"
+            cause = "default"
         else:
-            way = "asked"
+            cause = "asked"
         stack = stacks.users_stack(frame)
-        return DropoutInEvalMode(stack, type(module).__name__, rate, way, switched.mode)
+        return DropoutInEvalMode(stack, type(module).__name__, rate, cause, switched.mode)
 
     def _innermost_switched(self, running: list[nn.Module]) -> _Switched | None:
         for module in running:

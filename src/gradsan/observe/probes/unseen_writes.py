@@ -23,7 +23,7 @@ from gradsan.observe.graph.records import stack_of
 from gradsan.observe.probes.base import Probe
 from gradsan.observe.weights.fingerprints import Fingerprint
 
-Way = Literal["data=", "data", "numpy"]
+Route = Literal["data=", "data", "numpy"]
 _MOST_ALIASES = 256
 _UNREAD_SAVES = ("running_mean", "running_var")
 """Batch norm saves these, and does not read them while it trains."""
@@ -34,7 +34,7 @@ class _Alias(NamedTuple):
 
     sequence: int
     stack: Stack
-    way: Way
+    route: Route
     values: Fingerprint
     size: int
 
@@ -70,7 +70,7 @@ class UnseenWriteProbe(Probe):
         self._count += 1
         with hiding.unobserved():
             values = Fingerprint(tensor)
-        alias = _Alias(nodes.next_sequence(), stack, cast(Way, name), values, tensor.numel())
+        alias = _Alias(nodes.next_sequence(), stack, cast(Route, name), values, tensor.numel())
         key = id(tensor) if name == "data=" else _memory_key(tensor)  # `.data =` swaps the memory
         self._aliases[key].append(alias)
 
@@ -98,14 +98,14 @@ class UnseenWriteProbe(Probe):
             # If the version has moved, PyTorch raises by itself.
             if not now.is_comparable(before) or now.version != before.version:
                 continue
-            assignments = [alias for alias in aliases if alias.way == "data="]
+            assignments = [alias for alias in aliases if alias.route == "data="]
             blamed = assignments[0] if assignments else aliases[-1]
             write = UnseenWrite(
                 backward.call,
                 stack_of(node),
                 op_of(node.name()),
                 blamed.stack,
-                blamed.way,
+                blamed.route,
                 save.is_parameter,
             )
             self._writes.add(now.differs_from(before), write)

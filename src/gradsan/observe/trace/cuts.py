@@ -95,7 +95,7 @@ class Cuts:
         cut = self.cut(reason, name, leaves, frame)
         numbering = Numbering(self._history)
         if not cut.terms and not is_region:
-            cut.way = path_down(attached[0], numbering)
+            cut.path = path_down(attached[0], numbering)
         if len(cut.terms) < MOST_ITEMS:
             cut.terms |= terms_under(attached, numbering)
         if attached[0] is op.tensors[0]:

@@ -88,7 +88,7 @@ def reuse(
     sketch = _sketch(scene, failing, band)
     spent = set(value.spent)
     if failing:
-        sketch.spoiled = spent
+        sketch.invalid = spent
 
     below = graph.route([value.node], spent.__contains__) or [value.node]
     _, same_line_and_band = next(groupby(by_line(below)[0].nodes, band))
@@ -140,7 +140,7 @@ def _add_fault(sketch: Sketch, call: Call, node: Node, remark: str, outcome: str
 
 def overwritten(scene: Scene, saver: Node, tensor: str, write: Site | None) -> Picture:
     sketch = _sketch(scene, saver)
-    sketch.spoiled = [saver]
+    sketch.invalid = [saver]
     _add_fault(sketch, scene.call, saver, f"saves {tensor}", "needs the old values, and FAILS")
     if write:
         event = sketch.event("the write", write, "", "overwrites what it saved")

@@ -41,7 +41,7 @@ def _parts(nodes: Sequence[Node], part: Callable[[Node], Hashable]) -> dict[Hash
     return parts
 
 
-class Folder:
+class NodeFolder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.weights = weights(graph)

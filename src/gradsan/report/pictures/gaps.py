@@ -81,7 +81,7 @@ def at_cut(scene: Scene, cut: Cut, what: str, outcome: str, *, fails: bool) -> P
     here = sketch.event(what, innermost(cut.stack), "", "the graph is cut here", "fault")
     if source:
         sketch.join(sketch.box_of[source], here, "plain")
-    if len(severed) == len(cut.way) and cut.leaves:
+    if len(severed) == len(cut.path) and cut.leaves:
         title = count(len(cut.leaves), "leaf", "leaves")
         leaves = sketch.event(title, None, "", "no gradient comes this way", "leaf")
         first = sketch.box_of[severed[0]] if severed else here
@@ -98,7 +98,7 @@ def _severed_nodes(graph: Graph, cut: Cut) -> tuple[list[Node], Node | None]:
     by_sequence = {node.sequence: node for node in graph.nodes if not node.leaf}
     missing = []
     source = None
-    for step in cut.way:
+    for step in cut.path:
         source = by_sequence.get(step.sequence)
         if source:
             break

@@ -46,7 +46,7 @@ def _bands(graph: Graph, step_now: int | None) -> Callable[[Node], str]:
 def overview(graph: Graph, step_now: int | None, *, modules_inferred: bool) -> Picture:
     result = plan.plan_pass(graph)
     sketch = Sketch(graph, Replay(result.runs, result.blocked), _bands(graph, step_now))
-    sketch.spoiled = set(graph.nodes)
+    sketch.invalid = set(graph.nodes)
     sketch.room = _ROOM_INSIDE
     roots = list(dict.fromkeys(graph.root_nodes))
     reached_by = _reached_by(graph, roots)

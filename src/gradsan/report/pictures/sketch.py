@@ -10,7 +10,7 @@ from gradsan.model.picture import Arrow, Box, Picture
 from gradsan.model.scene import Scene
 from gradsan.model.site import Site
 from gradsan.model.words import count, dimensions, listing, op_name
-from gradsan.report.pictures.folding import Folder
+from gradsan.report.pictures.folding import NodeFolder
 from gradsan.report.pictures.groups import Group
 from gradsan.source import naming
 from gradsan.source.excerpts import excerpt
@@ -61,9 +61,9 @@ class Sketch:
         self.graph = graph
         self.replay = replay
         self.band = band
-        self.folder = Folder(graph)
+        self.folder = NodeFolder(graph)
         self.marks: defaultdict[Node, list[str]] = defaultdict(list)
-        self.spoiled: Collection[Node] = ()
+        self.invalid: Collection[Node] = ()
         """The nodes whose freed or overwritten saves the picture is about.
 
         A snapshot has others: the call itself frees what it runs, and an optimizer's step
@@ -231,7 +231,7 @@ class Sketch:
         return listing([op for op, _ in ops.most_common() if op not in VIEW_OPS] or ops)
 
     def _marks(self, nodes: list[Node], saving: list[Node]) -> list[str]:
-        invalid = [node for node in saving if node in self.spoiled]
+        invalid = [node for node in saving if node in self.invalid]
         marks = []
         if any(node.has(State.FREED) for node in invalid):
             marks.append("freed")
@@ -255,7 +255,7 @@ class Sketch:
     def _saves(self, node: Node) -> str:
         words = []
         for save in node.saves[:_MOST_SAVES_OF_A_NODE]:
-            if node in self.spoiled or save.state in (State.LIVE, State.PACKED):
+            if node in self.invalid or save.state in (State.LIVE, State.PACKED):
                 words.append(describe_save(save))
             elif save.state is State.FREED or save.shape is None:
                 words.append(save.name)

@@ -1,6 +1,6 @@
 """The edits that several kinds make to all of the reused values at once."""
 
-from gradsan.fix.edits import calls, detach
+from gradsan.fix.edits import calls, detach, stores
 from gradsan.fix.edits.intents import Edits
 from gradsan.fix.edits.values import Value
 from gradsan.model.events import Call
@@ -10,8 +10,8 @@ from gradsan.model.site import Stack
 def detach_at_stores(values: list[Value]) -> Edits:
     edits: Edits = []
     for value in values:
-        for store in detach.stores_of(value):
-            edits += detach.in_store(store, value)
+        for store in stores.stores_of(value):
+            edits += stores.in_store(store, value)
     return edits
 
 
