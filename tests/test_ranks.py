@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 import forked
 import support
@@ -136,6 +137,29 @@ def test_the_reports_of_two_machines_are_compared(tmp_path):
     assert [machine.wait() for machine in machines] == [0, 0]
     assert json.loads((tmp_path / "0.json").read_text())["findings"] == []
     assert "warning[diverged-replicas]" in forked.cli("report", "0.json", "1.json", cwd=tmp_path).stderr
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs two kinds of kernel"
+)
+def test_machines_that_round_differently_are_not_compared(tmp_path):
+    body = """
+        for step, optimizer in steps(model := DDP(nn.Sequential(net(), nn.Linear(1, 500)))):
+            backward(model)
+            optimizer.step()
+        torch.save(nn.utils.parameters_to_vector(model.parameters()), f"{rank}.pt")
+    """
+    write(tmp_path, body)
+    machines = []
+    for rank, kernels in (("0", "default"), ("1", "avx2")):
+        variables = ["env", "GLOO_SOCKET_IFNAME=lo", f"ATEN_CPU_CAPABILITY={kernels}"]
+        command = [*variables, sys.executable, "-m", "gradsan", "run", "--json", f"{rank}.json", "main.py", rank]
+        machines.append(subprocess.Popen(command, cwd=tmp_path))
+    assert [machine.wait() for machine in machines] == [0, 0]
+    assert not torch.equal(torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"))
+    merged = forked.cli("report", "0.json", "1.json", cwd=tmp_path)
+    assert merged.returncode == 0
+    assert "warning[" not in merged.stderr
 
 
 @pytest.mark.parametrize(("number", "kinds"), [(0, ["diverged-replicas"]), (1, []), (2, [])])

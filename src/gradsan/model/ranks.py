@@ -17,6 +17,8 @@ class SharedWeight:
     """The ranks over which DDP averages its gradient, if it does."""
     began_constant: bool = False
     """Whether its values were all alike at the start. Shards then begin equal by chance."""
+    hardware: str = ""
+    """The type of processor that updates it. Another type may round the same update otherwise."""
 
 
 @dataclass(slots=True)

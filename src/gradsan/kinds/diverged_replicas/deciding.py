@@ -95,7 +95,8 @@ def _shared_weights(logs: list[RankLog]) -> list[Copies]:
     by_key: dict[object, Copies] = {}
     for log in sorted(logs, key=lambda log: log.rank):
         for position, weight in enumerate(log.weights):
-            copies = by_key.setdefault((weight.key, *weight.group), Copies(weight, {}))
+            key = (weight.key, weight.hardware, *weight.group)
+            copies = by_key.setdefault(key, Copies(weight, {}))
             checksums = {sample.updates: sample.checksums[position] for sample in log.samples}
             copies.checksums[log.rank] = checksums
     return [copies for copies in by_key.values() if len(copies.checksums) > 1 and copies.moments]

@@ -36,6 +36,7 @@ class _Asked(NamedTuple):
 class _Series:
     leaves: list[int]
     is_constant: list[Answer]
+    hardware: list[str]
     updates: int = 0
     next_sample: int = 0
     asked: deque[_Asked] = field(default_factory=deque)
@@ -113,7 +114,8 @@ class ChecksumProbe(Probe):
             self._sizes |= {weight.numel() for weight in weights} - {1}
             weights = weights[:: len(weights) // _MOST_WEIGHTS | 1]
             is_constant = list(map(_is_constant, weights))
-        return _Series(list(map(id, weights)), is_constant)
+            hardware = [_hardware(weight.device) for weight in weights]
+        return _Series(list(map(id, weights)), is_constant, hardware)
 
     def _send(self, number: int, series: _Series, samples: list[Sample]) -> None:
         weights = [self._describe(series, position) for position in range(len(series.leaves))]
@@ -126,6 +128,7 @@ class ChecksumProbe(Probe):
         leaf = series.leaves[position]
         may_be_constant = series.is_constant[position].value is not False
         weight = SharedWeight(str(position), began_constant=may_be_constant)
+        weight.hardware = series.hardware[position]
         for replica in reversed(self.history.replicas):
             if leaf in replica.names:
                 weight.key = weight.name = replica.names[leaf]
@@ -159,6 +162,14 @@ def _is_constant(weight: torch.Tensor) -> Answer:
     """Weights that start as all zeros or ones are equal on all ranks, shared or not."""
     values = weight.detach()
     return Answer(values.min() == values.max())
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability()
+    return device.type
 
 
 def _is_compared(weight: torch.Tensor) -> bool:
