@@ -152,13 +152,14 @@ def _tensor_at_fault(failure: Refused, code: ast.AST | None) -> tuple[Suspect, l
     operands = [suspect for suspect in failure.suspects if suspect.is_operand]
     for variable in _variables_at_fault(failure.refusal, code):
         identifier = syntax.identifier(variable)
-        for suspect in operands or failure.suspects:
+        spelling = naming.spelling(variable)
+        for suspect in deciding.likeliest_first(operands or failure.suspects, spelling):
             holders = [holder for holder in suspect.holders if holder.identifier == identifier]
             if not holders:
                 continue
             if operands and any(holder.inside for holder in holders):
                 return suspect, []  # the line names only the container
-            return suspect, [naming.spelling(variable)]
+            return suspect, [spelling]
     candidates = deciding.candidates(failure)
     if candidates:
         return candidates[0], []
