@@ -105,11 +105,16 @@ class Clips:
         lines = []
         for line in self.lines.values():
             clip = line.clip
-            if clip.before < cycle_began:
+            if clip.before < cycle_began and not _came_before_training(clip):
                 continue
             if clip.is_used_up or clip.leaves & followed:
                 lines.append(line)
         return lines
+
+
+def _came_before_training(clip: Clip) -> bool:
+    """A clip that last ran before there was any gradient was taken for a setting of all updates."""
+    return clip.before == 0 and not clip.with_gradient and not clip.is_used_up
 
 
 def _problem(
