@@ -11,6 +11,28 @@ SETUP = """
             optimizer.step()
 """
 FAULTY = {
+    "a target network that is built from the same layers": """
+        target = nn.Sequential(*model.children())
+        for episode in range(8):
+            train(1)
+            for slow, fast in zip(target.parameters(), model.parameters()):
+                slow.data.copy_(0.99 * slow.data + fast.data * 0.01)  # here
+    """,
+    "a shared head behind a frozen encoder": """
+        model[0].requires_grad_(False)
+        weights = [weight.data for weight in model.parameters()]
+        for episode in range(8):
+            train(1)
+            torch._foreach_lerp_(weights, weights, 0.01)  # here
+    """,
+    "an average that shrinks a shared frozen encoder": """
+        model[0].requires_grad_(False)
+        target = nn.Sequential(model[0], nn.Tanh(), copy.deepcopy(model[2]))
+        for episode in range(8):
+            train(1)
+            for slow, fast in zip(target.parameters(), model.parameters()):
+                slow.data.mul_(0.9).add_(fast.data, alpha=0.1)  # here
+    """,
     "an early stopper that moves its state to the CPU, where it is already": """
         class Stopper:
             def note(self, model):
@@ -37,6 +59,14 @@ FAULTY = {
     """,
 }
 LOOK_ALIKES = {
+    "weights that are pulled towards their own average": """
+        target = copy.deepcopy(model)
+        for episode in range(8):
+            train(1)
+            for slow, fast in zip(target.parameters(), model.parameters()):
+                slow.data.copy_(0.99 * slow.data + 0.01 * fast.data)
+                fast.data.copy_(0.5 * fast.data + 0.5 * slow.data)
+    """,
     "an early stopper that clones each tensor": """
         train()
         best = {name: value.cpu().clone() for name, value in model.state_dict().items()}

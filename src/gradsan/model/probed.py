@@ -117,6 +117,8 @@ class SelfAverage:
 
     stack: Stack
     leaf: int
+    keeps_values: bool
+    """False for `mul_(0.99).add_(...)`, which also shrinks the weight."""
 
 
 @dataclass(slots=True)

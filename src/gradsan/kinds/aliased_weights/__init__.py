@@ -49,7 +49,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradsan.imports import LazyModule
-from gradsan.kinds.aliased_weights.deciding import is_trained, was_meant_as_copy
+from gradsan.kinds.aliased_weights.deciding import does_harm, was_meant_as_copy
 from gradsan.kinds.interface import Context, Detector, Verdict
 from gradsan.model.probed import LiveStateUsed, SelfAverage
 
@@ -65,7 +65,7 @@ class AliasedWeights(Detector):
 
     def on_event(self, event: LiveStateUsed | SelfAverage, seen: Context) -> Iterable[Verdict]:
         if isinstance(event, SelfAverage):
-            if is_trained(event, seen.history):
+            if does_harm(event, seen.history):
                 yield explaining.self_average(event)
         elif was_meant_as_copy(event):
             yield explaining.live_state(event, seen.history.step)

@@ -9,6 +9,7 @@ def was_meant_as_copy(state: LiveStateUsed) -> bool:
     return state.use == "loaded back" or state.times_taken > 1
 
 
-def is_trained(average: SelfAverage, history: History) -> bool:
+def does_harm(average: SelfAverage, history: History) -> bool:
     """A model and its average may share a frozen part, which has nothing to trail."""
-    return history.ledger.last("filled", [average.leaf]) > 0
+    is_trained = history.ledger.last("filled", [average.leaf]) > 0
+    return is_trained or not average.keeps_values

@@ -1,8 +1,10 @@
 """Reports a weight that is averaged with itself, in the steps that are traced."""
 
+import math
 import sys
+from collections import deque
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,45 +13,89 @@ from gradsan.model.probed import SelfAverage
 from gradsan.observe import stacks
 from gradsan.observe.probes.base import Probe
 
+_BLENDS = ("add_", "lerp_", "_foreach_add_", "_foreach_lerp_")
+
+
+class _Share(NamedTuple):
+    """A product such as `0.99 * weight`."""
+
+    memory: object
+    factor: float
+
 
 class AverageProbe(Probe):
     events = (SelfAverage,)
     subject = "running averages"
 
     def install(self, undo: ExitStack) -> None:
-        ops = ("add_", "lerp_", "_foreach_add_", "_foreach_lerp_")
-        self.recorder.tracer.listeners |= dict.fromkeys(ops, self.guarded(self._note_blend))
+        self._shares: deque[_Share] = deque(maxlen=2)
+        self._leaves: dict[object, int] = {}
+        self._indexed_at = -1
+        self._listeners = self.recorder.tracer.listeners
+        self._listeners |= dict.fromkeys(_BLENDS, self.guarded(self._note_blend))
+        self._listeners["copy_"] = self.guarded(self._note_copy)
 
     def _note_blend(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        # A weight that is added to itself with a factor below zero is being decayed.
         if "add" in name and not _is_a_share(options.get("alpha")):
             return
-        tensors = list(filter(_is_readable, map(_first_of, arguments[:2])))
-        if len(tensors) < 2 or not _are_the_same(*tensors):
+        if len(arguments) < 2:
             return
-        for leaf, weight in self.recorder.optimizers.parameters().items():
-            if tensor_info.has_plain_data(weight) and _are_the_same(weight, tensors[0]):
-                self.emit(SelfAverage(stacks.users_stack(sys._getframe()), leaf))  # noqa: SLF001
+        averages, sources = map(_as_sequence, arguments[:2])
+        for average, source in zip(averages, sources, strict=False):
+            are_readable = _is_readable(average) and _is_readable(source)
+            if are_readable and _memory(average) == _memory(source):
+                self._report(average, keeps_values="lerp" in name)
+
+    def _note_copy(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """Finds `slow.copy_(0.99 * slow + 0.01 * fast)`, from the second such copy on."""
+        # Products are so common that they are listened to only in a program that copies.
+        self._listeners.setdefault("mul", self.guarded(self._note_product))
+        shares = list(self._shares)
+        self._shares.clear()
+        target = arguments[0]
+        if len(shares) < 2 or not _is_readable(target):
+            return
+        first, second = shares
+        is_whole = math.isclose(first.factor + second.factor, 1)
+        if is_whole and first.memory == second.memory == _memory(target):
+            self._report(target, keeps_values=True)
+
+    def _note_product(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        match arguments:
+            case (tensor, factor) if _is_a_share(factor) and _is_readable(tensor):
+                self._shares.append(_Share(_memory(tensor), factor))
+
+    def _report(self, average: torch.Tensor, *, keeps_values: bool) -> None:
+        leaf = self._leaves_by_memory().get(_memory(average))
+        if leaf is not None:
+            stack = stacks.users_stack(sys._getframe())  # noqa: SLF001
+            self.emit(SelfAverage(stack, leaf, keeps_values))
+
+    def _leaves_by_memory(self) -> dict[object, int]:
+        """Made once between two backward calls, since an average goes through every weight."""
+        if self._indexed_at != self.history.begun:
+            self._indexed_at = self.history.begun
+            weights = self.recorder.optimizers.parameters().items()
+            self._leaves = {
+                _memory(weight): leaf for leaf, weight in weights if _is_readable(weight)
+            }
+        return self._leaves
 
 
-def _is_a_share(alpha: object) -> bool:
-    """A weight that is added to itself with a factor below zero is being decayed."""
-    return isinstance(alpha, float) and 0 < alpha < 1
+def _is_a_share(factor: object) -> bool:
+    return isinstance(factor, float) and 0 < factor < 1
 
 
-def _first_of(operand: Any) -> Any:
+def _as_sequence(operand: Any) -> Any:
     """The _foreach ops take lists of tensors."""
-    if isinstance(operand, list | tuple) and operand:
-        return operand[0]
-    return operand
+    return operand if isinstance(operand, list | tuple) else [operand]
 
 
 def _is_readable(operand: object) -> bool:
     return isinstance(operand, torch.Tensor) and tensor_info.has_plain_data(operand)
 
 
-def _are_the_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    is_alike = first.shape == second.shape and first.stride() == second.stride()
-    is_aligned = first.storage_offset() == second.storage_offset()
-    return (
-        is_alike and is_aligned and tensor_info.storage_of(first) == tensor_info.storage_of(second)
-    )
+def _memory(tensor: torch.Tensor) -> object:
+    """Equal for two tensors that show the same elements, such as a weight and its .data."""
+    return tensor_info.storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
