@@ -10,14 +10,15 @@ from gradsan.model.errors import UsageError
 from gradsan.model.recording import SKETCH_SIZE, Recording
 from gradsan.report import storage
 
-FORMAT, VERSION = "gradsan baseline", 1
+FORMAT = "gradsan baseline"
+VERSION = 1
 LARGEST = 256 * 2**20
 _DIGITS = 8
 """As many as float32 has."""
 
 
 def save(path: str, baseline: Baseline) -> int:
-    """Gives its size in bytes. The recording is compressed, which also gives it a checksum."""
+    """Returns its size in bytes. The recording is compressed, which also gives it a checksum."""
     rounded = json.loads(json.dumps(encode(baseline.recording)), parse_float=_rounded)
     data = json.dumps(rounded, separators=(",", ":")).encode()
     if len(data) > LARGEST:
@@ -40,27 +41,28 @@ def _rounded(number: str) -> float:
 
 def load(path: str) -> Baseline:
     stored = storage.load_json(path, LARGEST, "baseline")
-    if (
-        not isinstance(stored, dict)
-        or stored.get("format") != FORMAT
-        or type(stored.get("version")) is not int
-    ):
-        is_report = isinstance(stored, dict) and "findings" in stored
-        what = "is a report, not a baseline" if is_report else "is not a gradsan baseline"
-        raise UsageError(f"{path} {what}: `gradsan compare --save` writes one")
-    if stored["version"] > VERSION:
-        raise UsageError(
-            f"{path} has version {stored['version']}, and this gradsan reads up to {VERSION}: upgrade it"
-        )
+    if not isinstance(stored, dict):
+        stored = {}
+    _require_known_format(path, stored)
     try:
         command = decode(str, stored.get("command"), "command")
-        recording = decode(
-            Recording, _unpacked(decode(str, stored.get("recording"), "recording")), "recording"
-        )
+        packed = decode(str, stored.get("recording"), "recording")
+        recording = decode(Recording, _unpacked(packed), "recording")
         _require_whole(recording)
     except (ValueError, RecursionError, zlib.error) as error:
         raise UsageError(f"{path} is damaged ({error}): save it again") from None
     return Baseline(f"{path} (saved from {command})", recording)
+
+
+def _require_known_format(path: str, stored: dict[str, object]) -> None:
+    version = stored.get("version")
+    if stored.get("format") != FORMAT or type(version) is not int:
+        what = "a report, not a baseline" if "findings" in stored else "not a gradsan baseline"
+        raise UsageError(f"{path} is {what}: `gradsan compare --save` writes one")
+    if version > VERSION:
+        raise UsageError(
+            f"{path} has version {version}, and this gradsan reads up to {VERSION}: upgrade it"
+        )
 
 
 def _unpacked(packed: str) -> object:
@@ -79,6 +81,8 @@ def _require_whole(recording: Recording) -> None:
         if not update.weights.keys() <= recording.weights.keys():
             raise ValueError("an update is of a weight that it does not have")
         for entry in update.weights.values():
-            sketches += [entry.change, entry.gradient or entry.change]
+            sketches.append(entry.change)
+            if entry.gradient:
+                sketches.append(entry.gradient)
     if any(len(sketch) != SKETCH_SIZE for sketch in sketches):
         raise ValueError("a sketch has the wrong length")

@@ -40,17 +40,17 @@ class _Inbox:
 
     def poll(self) -> None:
         for path in sorted(self._shared.glob("*.recording")):
+            offset = self._offsets.get(path, 0)
             with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
+                file.seek(offset)
                 whole_lines, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[path] = self._offsets.get(path, 0) + len(whole_lines + newline)
+            self._offsets[path] = offset + len(whole_lines) + len(newline)
             for text in whole_lines.splitlines():
-                self._take(
-                    decode(Message, json.loads(text, object_hook=self._in_working_tree)), path
-                )
+                record = json.loads(text, object_hook=self._in_working_tree)
+                self._take(decode(Message, record), path)
 
     def _in_working_tree(self, record: dict[str, object]) -> dict[str, object]:
-        """The copy of another revision is gone when its lines are shown."""
+        """Points a site back at the working tree, since the copy of a revision is temporary."""
         file = record.get("file")
         for original, copy in self._moved.items():
             if isinstance(file, str) and file.startswith(copy + os.sep):
@@ -72,7 +72,7 @@ class Trials:
     containment: Containment
     most_seconds: float
     on_update: Callable[[int, int], None]
-    """It gets how many updates there are, and how many are wanted."""
+    """Called with the number of updates so far, and the number that is wanted."""
     on_refusal: Callable[[str], None]
 
 
@@ -89,9 +89,8 @@ class Command:
         try:
             return self._record(orders, is_enough)
         except NoRecording as failure:
-            weaker = starting.without_overlay(
-                self.trials.containment, " ".join([failure.reason, *failure.output])
-            )
+            complaints = " ".join([failure.reason, *failure.output])
+            weaker = starting.without_overlay(self.trials.containment, complaints)
             if weaker is None:
                 raise
         self.trials.containment = weaker
@@ -135,20 +134,22 @@ class Command:
     def _wait(
         self, box: sandbox.Sandbox, inbox: _Inbox, orders: Orders, is_enough: IsEnough
     ) -> bool:
-        """Whether it got as far as is needed. Otherwise it has ended, or has made no update for too long."""
-        recording, known = inbox.assembly.recording, 0
+        """Whether the run got as far as is needed. If not, it has ended, failed or stalled."""
+        recording = inbox.assembly.recording
+        updates = 0
         deadline = time.monotonic() + self.trials.most_seconds
         while not box.has_ended and not inbox.faults and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             inbox.poll()
-            if len(recording.updates) > known:
-                known, deadline = (
-                    len(recording.updates),
-                    time.monotonic() + self.trials.most_seconds,
-                )
-                self.trials.on_update(known, orders.updates)
-                if not inbox.faults and (known >= orders.updates or is_enough(recording)):
-                    return True
+            if len(recording.updates) == updates:
+                continue
+            updates = len(recording.updates)
+            deadline = time.monotonic() + self.trials.most_seconds
+            self.trials.on_update(updates, orders.updates)
+            if inbox.faults:
+                return False
+            if updates >= orders.updates or is_enough(recording):
+                return True
         return False
 
     def _require_good_end(
@@ -160,9 +161,7 @@ class Command:
         servers = [address for address in outcome.refused_addresses if not address.endswith(":53")]
         for address in dict.fromkeys([*starting.failed_lookups(folder), *servers]):
             self.trials.on_refusal(address)
-        # A progress bar rewrites its line.
-        lines = [line.rstrip().rpartition("\r")[2] for line in starting.last_lines(folder)]
-        raise NoRecording(reason, [line for line in lines if line.strip()][-_OUTPUT_LINES:])
+        raise NoRecording(reason, _last_output(folder))
 
     def _failure(self, inbox: _Inbox, outcome: Outcome, orders: Orders) -> str | None:
         updates = len(inbox.assembly.recording.updates)
@@ -172,16 +171,29 @@ class Command:
         if updates >= orders.updates:
             return None
         if outcome.status is None:
-            return f"made no update for {self.trials.most_seconds:g} seconds, {after} (--timeout waits longer)"
+            seconds = self.trials.most_seconds
+            return f"made no update for {seconds:g} seconds, {after} (--timeout waits longer)"
         if outcome.status:
-            how = (
-                f"crashed with {inbox.errors[0]}"
-                if inbox.errors
-                else f"ended with status {outcome.status}"
-            )
-            return f"{how}, {after}"
+            if inbox.errors:
+                return f"crashed with {inbox.errors[0]}, {after}"
+            return f"ended with status {outcome.status}, {after}"
         if not inbox.has_processes:
-            return "never imported torch with gradsan's start-up hook; python -E, -I, -S or a new PYTHONPATH skip it"
-        if silent := inbox.assembly.silent_ranks:
-            return f"has ranks that made no update on this machine: {listing(map(str, silent), 8)}"
-        return None if updates else "ended without updating a weight"
+            return (
+                "never imported torch with gradsan's start-up hook; "
+                "python -E, -I, -S or a new PYTHONPATH skip it"
+            )
+        if inbox.assembly.silent_ranks:
+            ranks = listing(map(str, inbox.assembly.silent_ranks), 8)
+            return f"has ranks that made no update on this machine: {ranks}"
+        if not updates:
+            return "ended without updating a weight"
+        return None
+
+
+def _last_output(folder: Folder) -> list[str]:
+    lines = []
+    for line in starting.last_lines(folder):
+        visible = line.rstrip().rpartition("\r")[2]  # a progress bar rewrites its line
+        if visible.strip():
+            lines.append(visible)
+    return lines[-_OUTPUT_LINES:]

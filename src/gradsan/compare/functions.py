@@ -21,7 +21,7 @@ from gradsan.session import current
 
 
 class _Enough(BaseException):
-    """Ends a function that would go on training. It passes through the function's own `except Exception`."""
+    """Ends a function that would go on training. Its own `except Exception` cannot catch this."""
 
 
 def _stop() -> None:
@@ -43,7 +43,8 @@ class _Function:
         def take(message: Message) -> None:
             if message.fault:
                 faults.append(message.fault)
-            message.rank, message.ranks = 0, 1
+            message.rank = 0
+            message.ranks = 1
             assembly.take(message)
 
         recorder = Recorder(orders, take, _stop)
@@ -67,31 +68,29 @@ class _Function:
 
 
 def _differentiate(result: object, recorder: Recorder) -> None:
-    """A function that trains, or that calls backward() itself, may return its loss only to have it logged."""
+    """A function that trains, or calls backward() itself, may return its loss only for logging."""
     values = list(result.values()) if isinstance(result, Mapping) else [result]
-    outputs = [
-        one
-        for one in tensors_in(values)
-        if one.requires_grad and not recorder.has_differentiated(one)
-    ]
+    outputs = []
+    for tensor in tensors_in(values):
+        if tensor.requires_grad and not recorder.has_differentiated(tensor):
+            outputs.append(tensor)
     if not outputs:
         return
     has_called_backward = recorder.has_seen_backward
     try:
-        torch.autograd.backward(
-            outputs, [None if one.numel() == 1 else _fixed_direction(one) for one in outputs]
-        )
+        torch.autograd.backward(outputs, [_seed_for(output) for output in outputs])
     except RuntimeError as error:
         if not (has_called_backward and "a second time" in str(error)):
             raise
 
 
-def _fixed_direction(result: torch.Tensor) -> torch.Tensor:
-    """Not all ones: the sum of a softmax or of a normalised row has no gradient."""
+def _seed_for(output: torch.Tensor) -> torch.Tensor | None:
+    """Random and not all ones: the sum of a softmax or of a normalised row has no gradient."""
+    if output.numel() == 1:
+        return None
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(result.shape, generator=generator, dtype=torch.float32, device="cpu").to(
-        result
-    )
+    seed = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return seed.to(output)
 
 
 @contextmanager
@@ -102,7 +101,8 @@ def _seeded() -> Iterator[None]:
         torch.manual_seed(0)
         undo.callback(random.setstate, random.getstate())
         random.seed(0)
-        if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random:
             undo.callback(numpy_random.set_state, numpy_random.get_state())
             numpy_random.seed(0)
         yield
@@ -117,9 +117,10 @@ def assert_same_gradients(
 ) -> Comparison:
     """Raises AssertionError unless both functions give the same gradients, up to rounding.
 
-    Each takes no arguments. It returns a tensor to differentiate, calls backward() itself, or trains; then its first
-    `updates` updates are compared. Each may be called more than once, with the same seeds. Weights, gradients,
-    buffers and the states of optimizers are put back after each call, so the two may share a model.
+    Each takes no arguments. It returns a tensor to differentiate, calls backward() itself, or
+    trains; then its first `updates` updates are compared. Each may be called more than once, with
+    the same seeds. Weights, gradients, buffers and the states of optimizers are put back after each
+    call, so the two may share a model.
     """
     __tracebackhide__ = True
     for function in (first, second):

@@ -16,7 +16,7 @@ from gradsan.model.recording import (
 )
 
 _SAME_GRADIENT = 1e-3
-"""Averaged gradients are equal to the bit, but ranks may then clip them with sums in another order."""
+"""Averaged gradients are equal to the bit, but each rank may then clip with its own rounding."""
 
 
 class Assembly:
@@ -27,7 +27,9 @@ class Assembly:
 
     def take(self, message: Message, process: object = None) -> None:
         """Of several processes that train as one rank, the first counts."""
-        if message.update is None or self._processes.setdefault(message.rank, process) != process:
+        if message.update is None:
+            return
+        if self._processes.setdefault(message.rank, process) != process:
             return
         self.recording.ranks = max(self.recording.ranks, message.ranks)
         self.recording.torch = message.torch
@@ -37,50 +39,59 @@ class Assembly:
 
     @property
     def silent_ranks(self) -> list[int]:
-        """Those that have made no update, though others have."""
-        return [
-            rank
-            for rank in range(self.recording.ranks)
-            if self._waiting and rank not in self._waiting
-        ]
+        """The ranks that have made no update, though others have."""
+        if not self._waiting:
+            return []
+        return [rank for rank in range(self.recording.ranks) if rank not in self._waiting]
 
     def _assemble(self, messages: list[Message]) -> None:
         weights = self.recording.weights
         for message in messages:
             for name, weight in message.weights.items():
                 weight.first_update = len(self.recording.updates) + 1
-                weights[name] = _joined_weight(weights[name], weight) if name in weights else weight
-        whole, *others = (message.update for message in messages if message.update)
-        losses = [update.loss for update in (whole, *others) if update.loss is not None]
-        for update in others:
-            self._join(whole, update)
-        whole.loss = sum(losses) / len(losses) if losses else None
-        whole.loss_factor *= max(len(losses), 1)
+                if name in weights:
+                    weight = _joined_weight(weights[name], weight)
+                weights[name] = weight
+        updates = [message.update for message in messages if message.update]
+        losses = [update.loss for update in updates if update.loss is not None]
+        whole = updates[0]
+        for part in updates[1:]:
+            self._join(whole, part)
+        if losses:
+            whole.loss = sum(losses) / len(losses)
+            whole.loss_factor *= len(losses)
         self.recording.updates.append(whole)
 
     def _join(self, whole: Update, part: Update) -> None:
-        """Of a weight that every rank has whole, the first rank's counts."""
+        """Shards are added up. For a weight that every rank has in full, the first rank counts."""
         for name, entry in part.weights.items():
             known = whole.weights.get(name)
             if known is None:
-                whole.weights[name] = dataclasses.replace(
-                    entry, group=_group_in(whole, part, entry)
-                )
+                group = _group_in(whole, part, entry)
+                whole.weights[name] = dataclasses.replace(entry, group=group)
             elif self.recording.weights[name].is_shard:
                 whole.weights[name] = _joined_entry(known, entry)
-            elif vectors.distance(known.gradient, entry.gradient) > _SAME_GRADIENT * vectors.norm(
-                known.gradient
-            ):
+            elif _has_other_gradient(known, entry):
                 whole.ranks_agree = False
-        whole.is_skipped |= part.is_skipped
+        if part.is_skipped:
+            whole.is_skipped = True
         whole.precision = max(whole.precision, part.precision)
-        whole.trace = _joined_trace(whole.trace, part.trace) if whole.trace and part.trace else None
+        if whole.trace and part.trace:
+            _join_trace(whole.trace, part.trace)
+        else:
+            whole.trace = None
+
+
+def _has_other_gradient(known: WeightUpdate, other: WeightUpdate) -> bool:
+    distance = vectors.distance(known.gradient, other.gradient)
+    return distance > _SAME_GRADIENT * vectors.norm(known.gradient)
 
 
 def _group_in(whole: Update, part: Update, entry: WeightUpdate) -> int | None:
     if entry.group is None:
         return None
-    if (settings := part.groups[entry.group]) not in whole.groups:
+    settings = part.groups[entry.group]
+    if settings not in whole.groups:
         whole.groups.append(settings)
     return whole.groups.index(settings)
 
@@ -93,33 +104,44 @@ def _joined_weight(known: Weight, other: Weight) -> Weight:
 
 
 def _joined_entry(known: WeightUpdate, other: WeightUpdate) -> WeightUpdate:
-    gradient = (
-        vectors.plus(known.gradient, other.gradient) if known.gradient or other.gradient else None
-    )
+    gradient = None
+    if known.gradient or other.gradient:
+        gradient = vectors.plus(known.gradient, other.gradient)
     change = vectors.plus(known.change, other.change)
     return WeightUpdate(gradient, change, math.hypot(known.norm, other.norm), known.group)
 
 
-def _joined_trace(whole: Trace, part: Trace) -> Trace:
-    """Ranks run the same ops, as a rule. Those of one line and module are paired off in their order."""
-    known: dict[tuple[object, ...], list[int]] = {}
+def _join_trace(whole: Trace, part: Trace) -> None:
+    indices = _place_ops(whole, part)
+    for index, op in zip(indices, part.ops, strict=True):
+        target = whole.ops[index]
+        operands = {indices[operand] for operand in op.operands}
+        target.operands = sorted(operands.union(target.operands))
+        is_copy = target.result is op.result
+        if not is_copy:
+            _add_op(target, op)
+    if not part.has_results:
+        whole.has_results = False
+    whole.draws += part.draws
+
+
+def _place_ops(whole: Trace, part: Trace) -> list[int]:
+    """The index in `whole` of each op of `part`. An op that is not there yet is copied in.
+
+    Ranks run the same ops as a rule, so those of one line and module are paired off in order.
+    """
+    unpaired: dict[tuple[object, ...], list[int]] = {}
     for index, op in enumerate(whole.ops):
-        known.setdefault(_identity(op), []).append(index)
+        unpaired.setdefault(_identity(op), []).append(index)
     indices = []
     for op in part.ops:
-        if alike := known.get(_identity(op)):
+        alike = unpaired.get(_identity(op))
+        if alike:
             indices.append(alike.pop(0))
         else:
             indices.append(len(whole.ops))
             whole.ops.append(dataclasses.replace(op, operands=[]))
-    for index, op in zip(indices, part.ops, strict=True):
-        target = whole.ops[index]
-        target.operands = sorted({*target.operands, *(indices[operand] for operand in op.operands)})
-        if target.result is not op.result:
-            _add_op(target, op)
-    whole.has_results &= part.has_results
-    whole.draws += part.draws
-    return whole
+    return indices
 
 
 def _identity(op: Op) -> tuple[object, ...]:
@@ -138,4 +160,8 @@ def _add_op(target: Op, op: Op) -> None:
 
 
 def _sum(a: Summary | None, b: Summary | None) -> Summary | None:
-    return a + b if a and b else a or b
+    if a is None:
+        return b
+    if b is None:
+        return a
+    return a + b

@@ -1,4 +1,4 @@
-"""Another revision of the project, in a temporary folder. The working tree and git's index stay as they are."""
+"""Checks out another revision in a temporary folder, leaving the working tree and index alone."""
 
 import os
 import re
@@ -11,31 +11,36 @@ from pathlib import Path
 from gradsan.compare.command_lines import CommandLine
 from gradsan.model.errors import UsageError
 
+_SUBMODULE_MODE = "160000 "
+"""How the entry of a submodule begins in `git ls-files --stage`."""
+
 
 @contextmanager
 def checked_out(revision: str, line: CommandLine) -> Iterator[CommandLine]:
-    """Gives the same command for that revision. Files that git does not track, such as data, are shared with it."""
-    root = Path(
-        _git("rev-parse", "--show-toplevel", failure="--against needs a git repository").strip()
-    ).resolve()
-    unknown = f"git knows no revision {revision!r}"
-    commit = _git(
-        "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", failure=unknown
-    ).strip()
+    """The same command for that revision. Untracked files, such as data, are shared with it."""
+    top = _git("rev-parse", "--show-toplevel", failure="--against needs a git repository")
+    root = Path(top.strip()).resolve()
+    commit = _commit_of(revision)
     with tempfile.TemporaryDirectory(prefix="gradsan-") as temporary:
         copy = Path(temporary, root.name).resolve()
         _export(commit, root, copy)
         _link_untracked(root, copy)
-        folder = copy / Path.cwd().resolve().relative_to(root)
-        if not folder.is_dir():
-            raise UsageError(
-                f"{revision} does not have the folder {Path.cwd().resolve().relative_to(root)}"
-            )
-        words = [_moved(word, root, copy) for word in line.words]
-        variables = {name: _moved(value, root, copy) for name, value in line.variables.items()}
+        here = Path.cwd().resolve().relative_to(root)
+        if not (copy / here).is_dir():
+            raise UsageError(f"{revision} does not have the folder {here}")
         yield CommandLine(
-            f"{line.label} (at {revision})", words, variables, str(folder), {str(root): str(copy)}
+            label=f"{line.label} (at {revision})",
+            words=[_moved(word, root, copy) for word in line.words],
+            variables={name: _moved(value, root, copy) for name, value in line.variables.items()},
+            folder=str(copy / here),
+            moved={str(root): str(copy)},
         )
+
+
+def _commit_of(revision: str) -> str:
+    unknown = f"git knows no revision {revision!r}"
+    name = f"{revision}^{{commit}}"
+    return _git("rev-parse", "--verify", "--end-of-options", name, failure=unknown).strip()
 
 
 def _export(commit: str, root: Path, copy: Path) -> None:
@@ -50,7 +55,7 @@ def _export(commit: str, root: Path, copy: Path) -> None:
 def _link_untracked(root: Path, copy: Path) -> None:
     untracked = _git("-C", str(root), "ls-files", "--others", "--directory", "-z").split("\0")
     staged = _git("-C", str(root), "ls-files", "--stage", "-z").split("\0")
-    submodules = [entry.partition("\t")[2] for entry in staged if entry.startswith("160000 ")]
+    submodules = [entry.partition("\t")[2] for entry in staged if entry.startswith(_SUBMODULE_MODE)]
     for name in submodules:
         with suppress(OSError):
             (copy / name).rmdir()
@@ -63,30 +68,29 @@ def _link_untracked(root: Path, copy: Path) -> None:
 
 
 def _moved(text: str, root: Path, copy: Path) -> str:
-    """With each absolute path into the working tree, also one after `--option=`, leading into the copy."""
+    """Points each absolute path into the working tree at the copy, also after `--option=`."""
 
-    def counterpart(found: re.Match[str]) -> str:
-        path = Path(str(copy) + found[1])
-        is_linked = not path.resolve().is_relative_to(
-            copy
-        )  # Python finds its virtual environment by such a path
-        return found[0] if is_linked else str(path)
+    def counterpart(match: re.Match[str]) -> str:
+        path = Path(str(copy) + match[1])
+        # What the copy only links to keeps its path: Python finds its virtual environment by it.
+        is_linked = not path.resolve().is_relative_to(copy)
+        return match[0] if is_linked else str(path)
 
-    return re.sub(
-        rf"""(?<![\w/.-]){re.escape(str(root))}((?:/[^\s=,:;'"]*)?)(?![^\s=,:;'"])""",
-        counterpart,
-        text,
-    )
+    starts_a_path = r"(?<![\w/.-])"
+    in_a_path = r"""[^\s=,:;'"]"""
+    pattern = f"{starts_a_path}{re.escape(str(root))}((?:/{in_a_path}*)?)(?!{in_a_path})"
+    return re.sub(pattern, counterpart, text)
 
 
-def _git(*arguments: str, failure: str = "", variables: dict[str, str] | None = None) -> str:
+def _git(
+    *arguments: str, failure: str = "git failed", variables: dict[str, str] | None = None
+) -> str:
+    environment = os.environ | (variables or {})
     try:
-        done = subprocess.run(
-            ["git", *arguments], capture_output=True, env={**os.environ, **(variables or {})}
-        )
+        done = subprocess.run(["git", *arguments], capture_output=True, env=environment)
     except OSError as error:
         raise UsageError(f"--against needs git: {error.strerror}") from None
     if done.returncode:
         complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise UsageError(f"{failure or 'git failed'} ({complaint})")
+        raise UsageError(f"{failure} ({complaint})")
     return os.fsdecode(done.stdout)

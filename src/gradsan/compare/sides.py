@@ -7,7 +7,7 @@ from typing import Protocol
 from gradsan.model.recording import Orders, Recording
 
 IsEnough = Callable[[Recording], bool]
-"""It is asked after each update whether the run may stop."""
+"""Called after each update, to ask whether the run may stop."""
 
 
 class Program(Protocol):
@@ -15,7 +15,7 @@ class Program(Protocol):
     def label(self) -> str: ...
 
     def record(self, orders: Orders, is_enough: IsEnough) -> Recording:
-        """Raises NoRecording unless it has made an update, and has not failed."""
+        """Raises NoRecording if the run fails, or makes no update."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Baseline:
 
 @dataclass
 class NoRecording(Exception):
-    """It is a sentence about the program, without the subject."""
+    """`reason` is a sentence about the program, without its subject."""
 
     reason: str
     output: list[str] = field(default_factory=list)

@@ -11,7 +11,9 @@ from gradsan.model.recording import FLOAT32, Recording, Sketch, Update, WeightUp
 
 _BLIND = 0.5
 """If each gradient has a tolerance of this share, most mistakes would get through."""
-_SLIGHT, _PARALLEL = 4.0, 0.999
+_SLIGHT = 4.0
+"""A gap of less than this many tolerances may come from a ReLU that rounding has flipped."""
+_PARALLEL = 0.999
 _SETTINGS = ("lr", "weight_decay", "betas", "momentum")
 _UNTOUCHED = WeightUpdate(None, vectors.ZEROS, 0.0)
 
@@ -36,13 +38,20 @@ class Gap:
 
     @property
     def is_wide(self) -> bool:
-        are_finite = [math.isfinite(vectors.norm(one)) for one in (self.first, self.second)]
-        return self.distance > self.allowed if all(are_finite) else any(are_finite)
+        is_first_finite = vectors.is_finite(self.first)
+        is_second_finite = vectors.is_finite(self.second)
+        if is_first_finite and is_second_finite:
+            return self.distance > self.allowed
+        return is_first_finite != is_second_finite
+
+    def sketch_of(self, side: str) -> Sketch | None:
+        return self.first if side == "first" else self.second
 
     def relative(self) -> Difference | None:
         if not self.size:
             return None
-        difference, allowed = self.distance / self.size, self.allowed / self.size
+        difference = self.distance / self.size
+        allowed = self.allowed / self.size
         if not math.isfinite(difference + allowed):
             return Difference(None, 0.0) if self.is_wide else None
         return Difference(float(f"{difference:.4g}"), float(f"{allowed:.4g}"))
@@ -66,35 +75,39 @@ class Step:
         return self.first.is_skipped or self.second.is_skipped
 
     @property
+    def precision(self) -> float:
+        return max(self.first.precision, self.second.precision)
+
+    @property
+    def relative_tolerances(self) -> list[float]:
+        """The tolerance of each gradient, as a share of its norm."""
+        return [gap.allowed / gap.size for gap in self.gradients if gap.size]
+
+    @property
     def wide(self) -> list[Gap]:
         return [] if self._may_be_a_kink else self._beyond_tolerance
 
     @property
     def _beyond_tolerance(self) -> list[Gap]:
-        """Those of the gradients if there are any, since the changes follow from them."""
-        return [gap for gap in self.gradients if gap.is_wide] or [
-            gap for gap in self.changes if gap.is_wide
-        ]
+        """Gaps between changes count only if the gradients agree, since they follow from them."""
+        return _wide_among(self.gradients) or _wide_among(self.changes)
 
     @property
     def _may_be_a_kink(self) -> bool:
-        """In half precision, runs that have drifted apart fall on two sides of a ReLU now and then.
+        """In half precision, runs that have drifted apart may fall on two sides of a ReLU.
 
-        That is too rare for the noise to show. It goes a little beyond the tolerance, and is never a mere factor.
+        That is too rare to show in the measured noise. It goes a little beyond the tolerance, and
+        is never a mere factor.
         """
-        gaps = self._beyond_tolerance
-        if (
-            not gaps
-            or self.number == 1
-            or self.is_exact
-            or max(self.first.precision, self.second.precision) == FLOAT32
-        ):
+        may_have_drifted = self.number > 1 and not self.is_exact
+        if not may_have_drifted or self.precision == FLOAT32 or not self.has_measured_noise:
             return False
-        is_slight = all(
-            gap.distance < _SLIGHT * gap.allowed and not gap.has_known_cause for gap in gaps
-        )
+        gaps = self._beyond_tolerance
+        if not gaps or any(gap.has_known_cause for gap in gaps):
+            return False
+        is_slight = all(gap.distance < _SLIGHT * gap.allowed for gap in gaps)
         is_factor = all(vectors.cosine(gap.first, gap.second) > _PARALLEL for gap in gaps)
-        return self.has_measured_noise and is_slight and not is_factor
+        return is_slight and not is_factor
 
     @property
     def has_same_gradients(self) -> bool:
@@ -106,12 +119,8 @@ class Step:
 
     @property
     def is_blind(self) -> bool:
-        if self._may_be_a_kink:
-            return True
-        return (
-            min((gap.allowed / gap.size for gap in self.gradients if gap.size), default=0.0)
-            > _BLIND
-        )
+        """Whether rounding could hide a real difference."""
+        return self._may_be_a_kink or min(self.relative_tolerances, default=0.0) > _BLIND
 
     @property
     def ends_comparison(self) -> bool:
@@ -121,86 +130,108 @@ class Step:
         return bool(self.wide) or not self.is_finite or self.is_blind
 
 
+def _wide_among(gaps: list[Gap]) -> list[Gap]:
+    return [gap for gap in gaps if gap.is_wide]
+
+
 def steps(first: Recording, second: Recording, matching: Matching) -> list[Step]:
-    found: list[Step] = []
-    while len(found) < min(len(first.updates), len(second.updates)):
-        found.append(next_step(first, second, matching, found))
-    return found
+    compared: list[Step] = []
+    for _ in range(min(len(first.updates), len(second.updates))):
+        compared.append(next_step(first, second, matching, compared))
+    return compared
 
 
 def next_step(first: Recording, second: Recording, matching: Matching, earlier: list[Step]) -> Step:
     index = len(earlier)
-    found = Step(index + 1, first.updates[index], second.updates[index], [], [])
-    if found.is_skipped:
-        return found
-    found.has_measured_noise = any(any(side.noise[index : index + 1]) for side in (first, second))
-    has_steps = any(
-        map(_is_stepped, [*found.first.weights.values(), *found.second.weights.values()])
-    )
-    for pair in (*matching.pairs, *matching.lone):
-        own = found.first.weights.get(pair.first, _UNTOUCHED)
-        other = found.second.weights.get(pair.second, _UNTOUCHED)
-        if has_steps and not _is_stepped(own) and not _is_stepped(other):
+    step = Step(index + 1, first.updates[index], second.updates[index], [], [])
+    if step.is_skipped:
+        return step
+    step.has_measured_noise = _has_noise(first, index) or _has_noise(second, index)
+    _add_gaps(step, first, second, matching)
+    was_exact = not earlier or earlier[-1].is_exact
+    step.is_exact = was_exact and all(gap.distance == 0 for gap in step.gradients)
+    if step.is_exact:
+        _tighten_changes(step, first)
+    recent = [before for before in earlier[-tolerance.WINDOW :] if not before.wide]
+    _allow_for_drift(step.gradients, [before.gradients for before in recent])
+    _allow_for_drift(step.changes, [before.changes for before in recent])
+    return step
+
+
+def _has_noise(recording: Recording, index: int) -> bool:
+    return index < len(recording.noise) and bool(recording.noise[index])
+
+
+def _add_gaps(step: Step, first: Recording, second: Recording, matching: Matching) -> None:
+    entries = [*step.first.weights.values(), *step.second.weights.values()]
+    has_steps = any(map(_is_stepped, entries))
+    for pair in matching.pairs + matching.lone:
+        in_first = step.first.weights.get(pair.first, _UNTOUCHED)
+        in_second = step.second.weights.get(pair.second, _UNTOUCHED)
+        if has_steps and not _is_stepped(in_first) and not _is_stepped(in_second):
             continue  # a gradient that nothing applies does no harm
-        ours = tolerance.of_weight(first, pair.first, index)
-        theirs = tolerance.of_weight(second, pair.second, index)
-        found.gradients.append(
-            Gap(pair, own.gradient, other.gradient, _larger(ours.gradient, theirs.gradient))
-        )
-        found.changes.append(_change_gap(found, pair, _larger(ours.change, theirs.change)))
-    found.is_exact = all(gap.distance == 0 for gap in found.gradients) and (
-        not earlier or earlier[-1].is_exact
-    )
-    if found.is_exact:
-        _tighten_changes(found, first)
-    recent = [step for step in earlier[-tolerance.WINDOW :] if not step.wide]
-    _allow_for_drift(found.gradients, [step.gradients for step in recent])
-    _allow_for_drift(found.changes, [step.changes for step in recent])
-    return found
+        first_noise = tolerance.of_weight(first, pair.first, step.number - 1)
+        second_noise = tolerance.of_weight(second, pair.second, step.number - 1)
+        allowed = _larger(first_noise.gradient, second_noise.gradient)
+        step.gradients.append(Gap(pair, in_first.gradient, in_second.gradient, allowed))
+        allowed = _larger(first_noise.change, second_noise.change)
+        step.changes.append(_change_gap(step, pair, allowed))
 
 
 def _change_gap(step: Step, pair: Pair, allowed: float) -> Gap:
-    own = step.first.weights.get(pair.first, _UNTOUCHED)
-    other = step.second.weights.get(pair.second, _UNTOUCHED)
-    gap = Gap(pair, own.change, other.change, allowed)
-    if own.group is None or other.group is None:
+    in_first = step.first.weights.get(pair.first, _UNTOUCHED)
+    in_second = step.second.weights.get(pair.second, _UNTOUCHED)
+    gap = Gap(pair, in_first.change, in_second.change, allowed)
+    if in_first.group is None or in_second.group is None:
         return gap
-    ours, theirs = step.first.groups[own.group], step.second.groups[other.group]
-    if ours == theirs:
+    first_settings = step.first.groups[in_first.group]
+    second_settings = step.second.groups[in_second.group]
+    if first_settings == second_settings:
         gap.allowed = _larger(allowed, tolerance.SAME_OPTIMIZER * gap.size)
-    elif ours["optimizer"] == theirs["optimizer"] and any(
-        ours.get(name) != theirs.get(name) for name in _SETTINGS
-    ):
-        gap.allowed = tolerance.rounding(
-            own, step.number - 1
-        ).change  # noise need not explain what these do
+    elif _is_tuned_otherwise(first_settings, second_settings):
+        # The settings explain a difference, so the measured noise gets no say.
+        gap.allowed = tolerance.rounding(in_first, step.number - 1).change
         gap.has_known_cause = True
     return gap
 
 
+def _is_tuned_otherwise(first: dict[str, str], second: dict[str, str]) -> bool:
+    if first["optimizer"] != second["optimizer"]:
+        return False
+    return any(first.get(name) != second.get(name) for name in _SETTINGS)
+
+
 def _tighten_changes(step: Step, first: Recording) -> None:
-    """The noise of the gradients cannot explain a change, if they have none."""
+    """If the gradients are equal to the bit, their noise cannot explain another change."""
     for gap in step.changes:
-        if entry := step.first.weights.get(gap.pair.first):
-            last_digits = first.weights[gap.pair.first].precision * entry.norm
-            gap.allowed = min(
-                gap.allowed, max(tolerance.SAME_OPTIMIZER * gap.size, 2 * last_digits)
-            )
+        entry = step.first.weights.get(gap.pair.first)
+        if entry is None:
+            continue
+        last_digits = first.weights[gap.pair.first].precision * entry.norm
+        rounding = max(tolerance.SAME_OPTIMIZER * gap.size, 2 * last_digits)
+        gap.allowed = min(gap.allowed, rounding)
 
 
 def _allow_for_drift(gaps: list[Gap], earlier: list[list[Gap]]) -> None:
     """Once rounding has driven the runs well apart, only a leap is a difference."""
-    shares = [[gap.distance / gap.size for gap in step if gap.size] for step in earlier]
-    typical = max((median(step) for step in shares if step), default=0.0)
+    medians = []
+    for gaps_of_step in earlier:
+        shares = [gap.distance / gap.size for gap in gaps_of_step if gap.size]
+        if shares:
+            medians.append(median(shares))
+    typical = max(medians, default=0.0)
     if typical > tolerance.ROUGH:
         for gap in gaps:
             if not gap.has_known_cause:
                 gap.allowed = max(gap.allowed, tolerance.MARGIN * typical * gap.size)
 
 
-def last_step(found: list[Step]) -> Step | None:
-    """The first that differs, or after which nothing can be said."""
-    return next((one for one in found if one.ends_comparison), None)
+def last_step(compared: list[Step]) -> Step | None:
+    """The first step that differs, or after which nothing can be said."""
+    for step in compared:
+        if step.ends_comparison:
+            return step
+    return None
 
 
 def _is_stepped(entry: WeightUpdate) -> bool:

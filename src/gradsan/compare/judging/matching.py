@@ -21,6 +21,10 @@ class Pair(NamedTuple):
     def name(self) -> str:
         return self.first or self.second
 
+    def name_in(self, side: str) -> str:
+        """Empty if that side has no such weight."""
+        return self.first if side == "first" else self.second
+
 
 @dataclass
 class Matching:
@@ -29,9 +33,9 @@ class Matching:
     only_in_first: list[str] = field(default_factory=list)
     only_in_second: list[str] = field(default_factory=list)
     lone: list[Pair] = field(default_factory=list)
-    """Weights that get a gradient in one run, while the other has none left that could stand for them."""
+    """Weights that get a gradient in one run, while the other has none left to match them."""
     uncompared: int = 0
-    """How many weights of the first run get a gradient, and may be in the second in another shape."""
+    """How many trained weights of the first run may be in the second in another shape."""
 
 
 class _Candidate(NamedTuple):
@@ -41,35 +45,58 @@ class _Candidate(NamedTuple):
     """The first that it got."""
 
 
+class _Rule(NamedTuple):
+    fits: Callable[[_Candidate, _Candidate], bool]
+    needs_same_name: bool
+
+    def choose(self, weight: _Candidate, by_name: dict[str, _Candidate]) -> _Candidate | None:
+        if self.needs_same_name:
+            namesake = by_name.get(weight.name)
+            return namesake if namesake and self.fits(weight, namesake) else None
+        for other in by_name.values():
+            if self.fits(weight, other):
+                return other
+        return None
+
+
 def match(first: Recording, second: Recording) -> Matching:
-    """Names alone mislead: a layer that is put into a Sequential gives its number to the next, whose shape may fit."""
+    """Names alone mislead: a layer that is put into a Sequential renumbers those after it."""
     unmatched = _candidates(first)
-    others: defaultdict[tuple[int, ...], dict[str, _Candidate]] = defaultdict(dict)
+    by_shape: defaultdict[tuple[int, ...], dict[str, _Candidate]] = defaultdict(dict)
     for candidate in _candidates(second):
-        others[_shape(candidate.weight)][candidate.name] = candidate
+        by_shape[_shape(candidate.weight)][candidate.name] = candidate
     pairs: dict[str, Pair] = {}
-    for needs_name, fits in _RULES:
-        for own in unmatched:
-            alike = others[_shape(own.weight)]
-            choices = [alike[own.name]] if own.name in alike else []
-            other = next(
-                (one for one in (choices if needs_name else alike.values()) if fits(own, one)), None
-            )
+    for rule in _RULES:
+        for weight in unmatched:
+            same_shape = by_shape[_shape(weight.weight)]
+            other = rule.choose(weight, same_shape)
             if other:
-                pairs[own.name] = Pair(own.name, other.name, _start_alike(own, other))
-                del alike[other.name]
-        unmatched = [own for own in unmatched if own.name not in pairs]
-    left = [other for alike in others.values() for other in alike.values()]
-    found = Matching([pairs[name] for name in first.weights if name in pairs])
-    found.only_in_first = [own.name for own in unmatched]
-    found.only_in_second = [other.name for other in left]
-    own_trained = [Pair(own.name, "", True) for own in unmatched if vectors.norm(own.gradient)]
-    other_trained = [Pair("", other.name, True) for other in left if vectors.norm(other.gradient)]
-    if own_trained and other_trained:
-        found.uncompared = len(own_trained)
+                pairs[weight.name] = Pair(weight.name, other.name, _start_alike(weight, other))
+                del same_shape[other.name]
+        unmatched = [weight for weight in unmatched if weight.name not in pairs]
+    matching = Matching([pairs[name] for name in first.weights if name in pairs])
+    unmatched_in_second: list[_Candidate] = []
+    for same_shape in by_shape.values():
+        unmatched_in_second += same_shape.values()
+    _note_unmatched(matching, unmatched, unmatched_in_second)
+    return matching
+
+
+def _note_unmatched(matching: Matching, first: list[_Candidate], second: list[_Candidate]) -> None:
+    trained_in_first = []
+    for weight in first:
+        matching.only_in_first.append(weight.name)
+        if vectors.norm(weight.gradient):
+            trained_in_first.append(Pair(weight.name, "", starts_alike=True))
+    trained_in_second = []
+    for weight in second:
+        matching.only_in_second.append(weight.name)
+        if vectors.norm(weight.gradient):
+            trained_in_second.append(Pair("", weight.name, starts_alike=True))
+    if trained_in_first and trained_in_second:
+        matching.uncompared = len(trained_in_first)
     else:
-        found.lone = own_trained + other_trained
-    return found
+        matching.lone = trained_in_first + trained_in_second
 
 
 def _candidates(recording: Recording) -> list[_Candidate]:
@@ -87,37 +114,39 @@ def _shape(weight: Weight) -> tuple[int, ...]:
     return tuple(length for length in weight.shape if length != 1)
 
 
-def _start_alike(own: _Candidate, other: _Candidate) -> bool:
+def _start_alike(candidate: _Candidate, other: _Candidate) -> bool:
     """One may be the other's values, cast to half precision."""
-    precisions = {own.weight.precision, other.weight.precision}
+    precisions = {candidate.weight.precision, other.weight.precision}
     tolerance = max(precisions) if len(precisions) > 1 else _SAME_START
-    return vectors.distance(own.weight.start, other.weight.start) <= tolerance * vectors.norm(
-        own.weight.start
+    distance = vectors.distance(candidate.weight.start, other.weight.start)
+    return distance <= tolerance * vectors.norm(candidate.weight.start)
+
+
+def _start_and_gradient_alike(candidate: _Candidate, other: _Candidate) -> bool:
+    """Many biases start at zero. Their gradients tell them apart."""
+    return (
+        _start_alike(candidate, other)
+        and vectors.cosine(candidate.gradient, other.gradient) > _PARALLEL
     )
 
 
-def _start_and_gradient_alike(own: _Candidate, other: _Candidate) -> bool:
-    """Many biases start at zero. Their gradients tell them apart."""
-    return _start_alike(own, other) and vectors.cosine(own.gradient, other.gradient) > _PARALLEL
-
-
-def _start_alike_and_both_train(own: _Candidate, other: _Candidate) -> bool:
+def _start_alike_and_both_train(candidate: _Candidate, other: _Candidate) -> bool:
     """An averaged copy or a target network starts as the model does."""
-    return own.gradient is not None and other.gradient is not None and _start_alike(own, other)
+    return _both_train(candidate, other) and _start_alike(candidate, other)
 
 
-def _both_train(own: _Candidate, other: _Candidate) -> bool:
-    return own.gradient is not None and other.gradient is not None
+def _both_train(candidate: _Candidate, other: _Candidate) -> bool:
+    return candidate.gradient is not None and other.gradient is not None
 
 
-_RULES: list[tuple[bool, Callable[[_Candidate, _Candidate], bool]]] = [
-    (True, _start_and_gradient_alike),
-    (False, _start_and_gradient_alike),
-    (True, _start_alike_and_both_train),
-    (False, _start_alike_and_both_train),
-    (True, _start_alike),
-    (False, _start_alike),
-    (True, lambda own, other: True),
-    (False, _both_train),
+_RULES = [
+    _Rule(_start_and_gradient_alike, needs_same_name=True),
+    _Rule(_start_and_gradient_alike, needs_same_name=False),
+    _Rule(_start_alike_and_both_train, needs_same_name=True),
+    _Rule(_start_alike_and_both_train, needs_same_name=False),
+    _Rule(_start_alike, needs_same_name=True),
+    _Rule(_start_alike, needs_same_name=False),
+    _Rule(lambda first, second: True, needs_same_name=True),
+    _Rule(_both_train, needs_same_name=False),
 ]
-"""Surest first. Each needs equal shapes, and says whether it also needs equal names."""
+"""Surest first. Each also needs equal shapes."""

@@ -1,4 +1,4 @@
-"""Whether two ops gave the same numbers, judged by their sums. That holds across programs that are spelled apart."""
+"""Whether two ops gave the same numbers, judged by sums that do not depend on their layout."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from gradsan.model.recording import Op, Summary
 
 _SPREAD = 4
-"""Independent errors move a sum by about the tolerance times the norm. This leaves room for bad luck."""
+"""Independent errors move a sum by about the tolerance times the norm. This leaves some room."""
 _SHARED_ERROR = 1 / 30
 """The part of the tolerance by which all elements may err in one direction."""
 
 
 def agree(a: Summary, b: Summary, tolerance: float) -> bool:
-    """In their sums, or else in their means: what does not depend on the batch is computed again for each part."""
+    """Compares sums, and then means: what does not depend on the batch is repeated in each part."""
     if _agree_in_sums(a, b, tolerance):
         return True
     return a.count != b.count and _agree_in_sums(a, _resized(b, a.count), tolerance)
@@ -35,11 +35,10 @@ def _resized(summary: Summary, count: int) -> Summary:
 
 
 def _scalars_agree(a: Summary, b: Summary, tolerance: float) -> bool:
-    """The losses of the parts add up to that of the whole batch, or average to it. Their squares do not."""
-    mean_of_b = _resized(b, a.count).total
-    return math.isclose(a.total, b.total, rel_tol=tolerance) or math.isclose(
-        a.total, mean_of_b, rel_tol=tolerance
-    )
+    """The losses of the parts add up or average to that of the batch. Their squares do not."""
+    if math.isclose(a.total, b.total, rel_tol=tolerance):
+        return True
+    return math.isclose(a.total, _resized(b, a.count).total, rel_tol=tolerance)
 
 
 def results_agree(a: Op, b: Op, tolerance: float) -> bool:
@@ -52,7 +51,10 @@ class OpIndex:
 
     def __init__(self, ops: list[Op]) -> None:
         self._ops = ops
-        self._entries = sorted((size, index) for index, op in enumerate(ops) for size in _sizes(op))
+        self._entries: list[tuple[float, int]] = []
+        for index, op in enumerate(ops):
+            self._entries += [(size, index) for size in _sizes(op)]
+        self._entries.sort()
 
     def counterparts(self, op: Op, tolerance: float) -> Iterator[Op]:
         seen = set()

@@ -14,21 +14,7 @@ from gradsan.model.words import count, dimensions, listing
 
 def judge(first: Recording, second: Recording, matching: Matching) -> Comparison:
     steps = differences.steps(first, second, matching)
-    last = differences.last_step(steps)
-    can_differ = last or not matching.pairs
-    if can_differ and (
-        other_start := confounders.other_weights(
-            first, second, matching, last.number if last else 1
-        )
-    ):
-        comparison = _no_verdict(other_start)
-    elif last and last.wide:
-        comparison = _different(last, steps, (first, second))
-    elif matching.uncompared and len(steps) == 1:
-        comparison = _no_verdict(confounders.unchecked_weights())
-    else:
-        comparison = _same_until(last, steps)
-        comparison.message += _reservations(first, second, matching) if comparison.same else ""
+    comparison = _decide(first, second, matching, steps)
     comparison.rows = _rows(steps, matching)
     comparison.only_in_first = matching.only_in_first
     comparison.only_in_second = matching.only_in_second
@@ -37,64 +23,94 @@ def judge(first: Recording, second: Recording, matching: Matching) -> Comparison
     return comparison
 
 
+def _decide(
+    first: Recording, second: Recording, matching: Matching, steps: list[Step]
+) -> Comparison:
+    last = differences.last_step(steps)
+    if last or not matching.pairs:
+        update = last.number if last else 1
+        confounder = confounders.other_weights(first, second, matching, update)
+        if confounder:
+            return _no_verdict(confounder)
+    if last and last.wide:
+        return _different(last, steps, (first, second))
+    if matching.uncompared and len(steps) == 1:
+        return _no_verdict(confounders.unchecked_weights())
+    comparison = _same_until(last, steps)
+    if comparison.same:
+        comparison.message += _reservations(first, second, matching)
+    return comparison
+
+
 def _no_verdict(confounder: Confounder, update: int | None = None) -> Comparison:
-    message = f"{confounder.message} in update {update}" if update else confounder.message
-    comparison = Comparison(
-        None, message, what=confounder.what, lines=confounder.lines, hints=[confounder.advice]
-    )
-    if update and update > 1:
+    comparison = Comparison(None, confounder.message, what=confounder.what)
+    comparison.lines = confounder.lines
+    comparison.hints = [confounder.advice]
+    if update is None:
+        return comparison
+    comparison.message += f" in update {update}"
+    if update > 1:
         comparison.updates = update - 1
-        comparison.notes.append(
-            f"Until then they are the same, over {count(update - 1, 'update')}."
-        )
+        agreed = count(comparison.updates, "update")
+        comparison.notes.append(f"Until then they are the same, over {agreed}.")
     return comparison
 
 
 def _different(
     step: Step, steps: list[Step], recordings: tuple[Recording, Recording]
 ) -> Comparison:
-    found = Divergence(step, (recordings[0].ranks, recordings[1].ranks))
-    if confounder := found.confounder():
+    divergence = Divergence(step, (recordings[0].ranks, recordings[1].ranks))
+    confounder = divergence.confounder()
+    if confounder:
         return _no_verdict(confounder, step.number)
     comparison = Comparison(
-        False, _message(found), update=step.number, what=found.what, updates=step.number
+        False, _message(divergence), update=step.number, what=divergence.what, updates=step.number
     )
-    comparison.parameters = [gap.pair.name for gap in found.gaps]
-    comparison.ratio = found.ratio and float(f"{found.ratio:.6g}")
-    comparison.lines = found.lines()
-    comparison.origin = comparison.lines[0].site if comparison.lines else None
+    comparison.parameters = [gap.pair.name for gap in divergence.gaps]
+    if divergence.ratio is not None:
+        comparison.ratio = float(f"{divergence.ratio:.6g}")
+    comparison.lines = divergence.lines()
+    if comparison.lines:
+        comparison.origin = comparison.lines[0].site
     earlier = steps[step.number - 2] if step.number > 1 else None
-    comparison.hints = list(hints.hints(found, recordings, earlier))
-    own, other = step.first.loss, step.second.loss
-    if found.what == "loss" and own is not None and other is not None:
-        comparison.notes.append(
-            f"The loss of this update is {own:.7g} in the first run and {other:.7g} in the second."
-        )
-    fault = step.first.trace_fault or step.second.trace_fault
-    if found.traces is None and found.what != "update":
-        why = f" ({fault})" if fault else ""
-        comparison.notes.append(
-            f"Ops could not be traced{why}, so other data or dropout masks are not ruled out."
-        )
+    comparison.hints = list(hints.hints(divergence, recordings, earlier))
+    comparison.notes += _about_divergence(divergence)
     return comparison
 
 
-def _message(found: Divergence) -> str:
-    number, own, other = found.step.number, found.step.first.loss, found.step.second.loss
-    if found.what == "update":
-        return f"update {number} moves the weights differently, though its gradients agree"
-    if found.what == "gradients":
-        return f"the gradients differ in update {number}" + (
-            ", though the loss agrees" if found.has_same_loss else ""
+def _about_divergence(divergence: Divergence) -> list[str]:
+    notes = []
+    first = divergence.step.first.loss
+    second = divergence.step.second.loss
+    if divergence.what == "loss" and first is not None and second is not None:
+        notes.append(
+            f"The loss of this update is {first:.7g} in the first run "
+            f"and {second:.7g} in the second."
         )
-    if own is None or other is None:
-        return f"the forward pass and the gradients differ in update {number}"
-    return f"the loss and the gradients differ in update {number}"
+    if divergence.traces is None and divergence.what != "update":
+        why = f" ({divergence.trace_fault})" if divergence.trace_fault else ""
+        notes.append(
+            f"Ops could not be traced{why}, so other data or dropout masks are not ruled out."
+        )
+    return notes
+
+
+def _message(divergence: Divergence) -> str:
+    step = divergence.step
+    if divergence.what == "update":
+        return f"update {step.number} moves the weights differently, though its gradients agree"
+    message = f"the gradients differ in update {step.number}"
+    if divergence.what == "gradients":
+        return f"{message}, though the loss agrees" if divergence.has_same_loss else message
+    if step.first.loss is None or step.second.loss is None:
+        return f"the forward pass and {message}"
+    return f"the loss and {message}"
 
 
 def _same_until(last: Step | None, steps: list[Step]) -> Comparison:
-    agreed = [step for step in (steps[: last.number - 1] if last else steps) if not step.is_skipped]
-    agreed = [step for step in agreed if any(gap.size for gap in step.gradients)]
+    if last:
+        steps = steps[: last.number - 1]
+    agreed = [step for step in steps if any(gap.size for gap in step.gradients)]
     if last and (not agreed or not last.is_blind):
         return _no_verdict(_obstacle(last), last.number)
     if not agreed:
@@ -119,13 +135,15 @@ def _reservations(first: Recording, second: Recording, matching: Matching) -> st
     if matching.uncompared:
         words += f", apart from {count(matching.uncompared, 'weight')} that cannot be compared"
     if len(first.updates) != len(second.updates):
-        words += f"; then the {SIDES[len(first.updates) > len(second.updates)]} run ends, and the other goes on"
+        shorter = "first" if len(first.updates) < len(second.updates) else "second"
+        words += f"; then the {shorter} run ends, and the other goes on"
     return words
 
 
 def _obstacle(step: Step) -> Confounder:
     if step.is_skipped:
-        message = f"only the {SIDES[step.second.is_skipped]} run's GradScaler skipped the step"
+        side = "second" if step.second.is_skipped else "first"
+        message = f"only the {side} run's GradScaler skipped the step"
         return Confounder(
             "overflow", message, "Start it with a lower scale, as in GradScaler(init_scale=256)."
         )
@@ -133,32 +151,33 @@ def _obstacle(step: Step) -> Confounder:
         return Confounder(
             "not finite", "both runs have gradients that are not finite", "Try `gradsan run --nan`."
         )
-    advice = "Compare in float32, and make sure that each program gives the same numbers each time that it runs."
+    advice = (
+        "Compare in float32, and make sure that each program gives the same numbers "
+        "each time that it runs."
+    )
     return Confounder("noise", "rounding alone changes the gradients too much", advice)
 
 
 def _about_scaled_loss(step: Step) -> list[str]:
-    own, other = step.first.loss, step.second.loss
-    if (
-        not (own and other)
-        or not math.isfinite(own + other)
-        or math.isclose(own, other, rel_tol=0.1)
-    ):
+    first = step.first.loss
+    second = step.second.loss
+    if not first or not second:
+        return []
+    if not math.isfinite(first + second) or math.isclose(first, second, rel_tol=0.1):
         return []
     is_rescaled = any(update.trace and update.trace.writes for update in (step.first, step.second))
     if not is_rescaled:
         return []
     return [
-        f"The second run's loss is {hints.times_as_large(other / own)}. "
+        f"The second run's loss is {hints.times_as_large(second / first)}. "
         "The gradients are compared as the optimizer gets them, after any clipping or dividing."
     ]
 
 
 def _rows(steps: list[Step], matching: Matching) -> list[Row]:
-    rows = {
-        pair: Row(pair.name, [None] * len(steps), [None] * len(steps))
-        for pair in matching.pairs + matching.lone
-    }
+    rows = {}
+    for pair in matching.pairs + matching.lone:
+        rows[pair] = Row(pair.name, [None] * len(steps), [None] * len(steps))
     for index, step in enumerate(steps):
         for gradient, change in zip(step.gradients, step.changes, strict=True):
             rows[gradient.pair].gradients[index] = gradient.relative()
@@ -170,15 +189,17 @@ def _notes(
     first: Recording, second: Recording, matching: Matching, comparison: Comparison
 ) -> list[str]:
     notes = []
-    for side, names in zip(SIDES, (matching.only_in_first, matching.only_in_second), strict=True):
-        if names and not set(names) <= set(comparison.parameters):
-            shapes = (first if side == "first" else second).weights
-            quoted = listing((f"`{name}` {dimensions(shapes[name].shape)}" for name in names), 5)
+    unmatched = matching.only_in_first, matching.only_in_second
+    for side, recording, names in zip(SIDES, (first, second), unmatched, strict=True):
+        if not set(names) <= set(comparison.parameters):
+            shown = [f"`{name}` {dimensions(recording.weights[name].shape)}" for name in names]
+            quoted = listing(shown, 5)
             notes.append(f"Not compared, since only the {side} run has them: {quoted}.")
     for side, recording in zip(SIDES, (first, second), strict=True):
         if comparison.same and not all(update.ranks_agree for update in recording.updates):
             notes.append(
-                f"The ranks of the {side} run have different gradients. Only the first rank's are compared."
+                f"The ranks of the {side} run have different gradients. "
+                "Only the first rank's are compared."
             )
     if first.without_dropout:
         notes.append("Dropout was switched off in both runs.")

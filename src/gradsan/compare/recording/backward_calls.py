@@ -1,4 +1,4 @@
-"""What each backward call adds to an update: its loss, its ops, and the gradients that no optimizer will read."""
+"""What each backward call adds to an update: its loss, its ops, and gradients applied by hand."""
 
 import sys
 from collections.abc import Callable
@@ -15,6 +15,16 @@ from gradsan.compare.recording.executions import tensors_in
 from gradsan.compare.recording.updates import Updates
 
 
+def _seeded_loss(output: object, seed: torch.Tensor | None) -> float | None:
+    """The output times the gradient that backward starts with. None unless it is one number."""
+    if not isinstance(output, torch.Tensor):
+        return None
+    if output.numel() != 1 or not tensor_info.has_plain_data(output):
+        return None
+    loss = float(output.detach().real)
+    return loss if seed is None else loss * float(seed.detach().real)
+
+
 class BackwardCalls:
     def __init__(self, updates: Updates, on_forward_end: Callable[[], None]) -> None:
         self._updates = updates
@@ -22,7 +32,7 @@ class BackwardCalls:
         self._weights = updates.weights
         self._on_forward_end = on_forward_end
         self._scaler: GradScaler | None = None
-        """The one that has scaled the coming call's loss."""
+        """The scaler that has scaled the loss of the coming call."""
         self._depth = 0
         self._reached: dict[int, torch.Tensor] = {}
 
@@ -62,42 +72,43 @@ class BackwardCalls:
             return
         self._updates.is_in_backward = False
         with self._updates.looking():
-            reached, self._tracer.reached = self._tracer.reached, []
+            reached = self._tracer.reached
+            self._tracer.reached = []
             if error is None and self._trains(token):
                 self._updates.open.table.add_backward(reached)
-                self._note_gradients(token, result)
+                if token.accumulates:
+                    self._note_accumulated_gradients()
+                else:
+                    self._note_returned_gradients(token, result)
             elif error is None and not token.accumulates:
                 self._tracer.note_gradients_of(tensors_in(token.outputs), tensors_in(result))
             for execution in reached:
                 execution.gradients = []
 
     def _trains(self, request: calls.Request) -> bool:
-        """A gradient that is kept differentiable, or is of an input, is part of a forward pass."""
+        """A gradient that stays differentiable, or is of an input, is part of a forward pass."""
         if self._updates.is_in_line_search:
             return False
+        if request.accumulates:
+            return True
         is_of_weights = any(map(self._weights.is_weight, tensors_in(request.inputs)))
-        return request.accumulates or (is_of_weights and not request.creates)
+        return is_of_weights and not request.creates
 
     def _note_forward(self, request: calls.Request, seeds: Any) -> None:
-        update, trace = self._updates.open.update, self._updates.open.table.trace
+        update = self._updates.open.update
+        table = self._updates.open.table
         update.calls += 1
         self._on_forward_end()
         if self._scaler:
             update.loss_factor = self._scaler.get_scale()
             self._scaler = None
         for output, seed in zip(request.outputs, seeds, strict=True):
-            if (
-                isinstance(output, torch.Tensor)
-                and output.numel() == 1
-                and tensor_info.has_plain_data(output)
-            ):
-                loss = float(output.detach().real) * (
-                    1.0 if seed is None else float(seed.detach().real)
-                )
+            loss = _seeded_loss(output, seed)
+            if loss is not None:
                 update.loss = (update.loss or 0.0) + loss / update.loss_factor
         losses = [self._tracer.maker_of(output) for output in tensors_in(request.outputs)]
-        self._weights.used |= self._updates.open.table.add_forward(losses)
-        trace.draws += self._tracer.draws
+        self._weights.used |= table.add_forward(losses)
+        table.trace.draws += self._tracer.draws
         self._tracer.draws = []
         self._tracer.end_forward()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -105,34 +116,31 @@ class BackwardCalls:
             self._updates.ranks = torch.distributed.get_world_size()
 
     def _leaves_of(self, request: calls.Request) -> dict[int, torch.Tensor]:
-        roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
-        leaves = [
-            node.variable for node in nodes.walk(roots) or () if type(node) is ACCUMULATE_GRAD
-        ]
-        return {id(leaf): leaf for leaf in leaves if self._weights.is_weight(leaf)}
+        """The weights under the call's outputs, by id."""
+        leaves = {}
+        for node in nodes.walk(nodes.nodes_of(request.outputs)) or ():
+            if type(node) is ACCUMULATE_GRAD and self._weights.is_weight(node.variable):
+                leaves[id(node.variable)] = node.variable
+        return leaves
 
     def _follow_replaced_leaves(self, request: calls.Request) -> None:
-        """A program without an optimizer may update a weight by making a new tensor in its place."""
-        if not self._weights.held and self._updates.open.update.calls:
-            with self._updates.looking():
-                bare = [
-                    leaf
-                    for leaf in self._leaves_of(request).values()
-                    if not isinstance(leaf, Parameter)
-                ]
-                self._weights.follow(bare, sys._getframe())  # noqa: SLF001
-
-    def _note_gradients(self, request: calls.Request, result: Any) -> None:
-        if not request.accumulates:
-            for leaf, gradient in zip(request.inputs, result, strict=True):
-                if (
-                    gradient is not None
-                    and isinstance(leaf, torch.Tensor)
-                    and self._weights.is_weight(leaf)
-                ):
-                    for weight in self._updates.by_hand([leaf]):
-                        self._updates.open.add_by_hand(weight, weight.gradient(gradient))
+        """A program without an optimizer may update a weight by replacing it with a new tensor."""
+        if self._weights.held or not self._updates.open.update.calls:
             return
+        with self._updates.looking():
+            leaves = self._leaves_of(request).values()
+            bare = [leaf for leaf in leaves if not isinstance(leaf, Parameter)]
+            self._weights.follow(bare, sys._getframe())  # noqa: SLF001
+
+    def _note_returned_gradients(self, request: calls.Request, gradients: Any) -> None:
+        for leaf, gradient in zip(request.inputs, gradients, strict=True):
+            if gradient is None or not isinstance(leaf, torch.Tensor):
+                continue
+            if self._weights.is_weight(leaf):
+                for weight in self._updates.by_hand([leaf]):
+                    self._updates.open.add_by_hand(weight, weight.gradient(gradient))
+
+    def _note_accumulated_gradients(self) -> None:
         filled = []
         for leaf in self._reached.values():
             if leaf.grad is not None:

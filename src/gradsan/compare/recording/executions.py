@@ -1,4 +1,4 @@
-"""One run of one op, as the tracer sees it. Executions point to those of their operands, and to no tensor."""
+"""One run of one op. It points to the executions of its operands, and keeps no activation alive."""
 
 import linecache
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ import torch
 from gradsan._torch import module_calls
 from gradsan.compare.recording import sketching
 from gradsan.model.recording import Place, Summary
+from gradsan.model.site import Site
 from gradsan.observe import stacks
 from gradsan.source.ownership import is_plumbing
 
@@ -30,9 +31,10 @@ class Sums(NamedTuple):
 
 
 def sums_of(tensors: list[torch.Tensor], *, without_masks: bool = False) -> Sums:
-    numbers = [sketching.sums(tensor, without_masks=without_masks) for tensor in tensors]
-    total = numbers[0] if len(numbers) == 1 else sum(one.to(numbers[0].device) for one in numbers)
-    return Sums(sum(tensor.numel() for tensor in tensors), torch.as_tensor(total))
+    total = sketching.sums(tensors[0], without_masks=without_masks)
+    for tensor in tensors[1:]:
+        total = total + sketching.sums(tensor, without_masks=without_masks).to(total.device)
+    return Sums(sum(tensor.numel() for tensor in tensors), total)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +59,7 @@ class Execution:
     data: Sums | None = None
     tokens: torch.Tensor | None = None
     gradients: list[Sums] = field(default_factory=list)
-    """Those of the backward call under way."""
+    """What the backward call under way has sent to its results."""
     counted_in: int = 0
     """The last update whose table it was added to."""
 
@@ -69,7 +71,7 @@ class Location(NamedTuple):
 
 
 def locate(frame: FrameType) -> Location:
-    """The nearest line outside PyTorch. That may be a library's: a line such as trainer.train() would say nothing."""
+    """The nearest line outside PyTorch, even a library's: `trainer.train()` would say nothing."""
     outside = frame
     while outside.f_back and is_plumbing(outside.f_globals.get("__name__") or ""):
         outside = outside.f_back
@@ -77,54 +79,52 @@ def locate(frame: FrameType) -> Location:
     line = linecache.getline(site.file, site.line)
     module, is_pytorchs = module_calls.innermost(frame, before=outside)
     inside_pytorch = None if outside is frame else stacks.place_of(frame)
-    # By its text, since a program may have the same line twice, as in the two branches around DDP's no_sync().
+    span = None if is_pytorchs else _span_by_text(site, line)
+    return Location(Place(site, line.strip()), module, (module, inside_pytorch, span))
+
+
+def _span_by_text(site: Site, line: str) -> tuple[object, ...]:
+    """A program may have one line twice, as in the two branches around DDP's no_sync()."""
     indentation = len(line) - len(line.lstrip())
-    span = (
-        line.strip() or site.line,
-        (site.column or 0) - indentation,
-        (site.end_column or 0) - indentation,
-    )
-    return Location(
-        Place(site, line.strip()), module, (module, inside_pytorch, None if is_pytorchs else span)
-    )
+    start = (site.column or 0) - indentation
+    end = (site.end_column or 0) - indentation
+    return line.strip() or site.line, start, end
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
+    tensors = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            found.append(value)
+            tensors.append(value)
         elif isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-            found += tensors_in(value)
-    return found
+            tensors += tensors_in(value)
+    return tensors
 
 
 def part_size(name: str, arguments: tuple[Any, ...]) -> torch.Tensor | float | None:
     """For an op that gives one number: how many items it may be the mean of."""
-    other = arguments[1] if len(arguments) > 1 else None
-    if (
-        name in _LOSSES_OVER_CLASSES
-        and isinstance(other, torch.Tensor)
-        and not other.is_floating_point()
-    ):
-        return (other >= 0).sum()
-    if name in _DIVISIONS and isinstance(other, torch.Tensor):
-        return None if other.requires_grad else other.detach().sum()
-    if name in _DIVISIONS and isinstance(other, int | float):
-        return other
+    second = arguments[1] if len(arguments) > 1 else None
+    if isinstance(second, torch.Tensor):
+        if name in _LOSSES_OVER_CLASSES and not second.is_floating_point():
+            return (second >= 0).sum()  # targets that are ignored are negative, as a rule
+        if name in _DIVISIONS:
+            return None if second.requires_grad else second.detach().sum()
+    if name in _DIVISIONS and isinstance(second, int | float):
+        return second
     is_mean = name == "mean" or "loss" in name or "entropy" in name
-    return arguments[0].numel() if is_mean and isinstance(arguments[0], torch.Tensor) else None
+    if is_mean and isinstance(arguments[0], torch.Tensor):
+        return arguments[0].numel()
+    return None
 
 
 def token_counts(indices: torch.Tensor) -> torch.Tensor:
-    """Padding fills only one bucket, so batches that are padded to other lengths can still be told to be the same."""
+    """A histogram. Padding fills only one bucket, so batches padded otherwise still match."""
     return torch.bincount(indices.reshape(-1).long() % _TOKEN_BUCKETS, minlength=_TOKEN_BUCKETS)
 
 
 def are_positions(indices: torch.Tensor) -> bool:
-    """Those of a position embedding count upwards, and depend on the padding."""
-    return (
-        indices.ndim > 0
-        and indices.shape[-1] > 1
-        and float((indices.diff() == 1).float().mean()) > 0.5
-    )
+    """The indices of a position embedding count upwards, and depend on the padding."""
+    if indices.ndim == 0 or indices.shape[-1] <= 1:
+        return False
+    counts_up = indices.diff() == 1
+    return float(counts_up.float().mean()) > 0.5

@@ -13,13 +13,15 @@ from gradsan.observe.heap import holders
 
 
 def all_modules() -> list[Module]:
-    return [
-        one for one in gc.get_objects() if issubclass(type(one), Module) and "_modules" in vars(one)
-    ]
+    modules = []
+    for value in gc.get_objects():
+        if issubclass(type(value), Module) and "_modules" in vars(value):
+            modules.append(value)
+    return modules
 
 
 class Variables:
-    """The search for them is made only if a name is asked for."""
+    """Names values by the program's variables. The heap is searched only once a name is needed."""
 
     def __init__(self, frame: FrameType) -> None:
         self._frame = frame
@@ -30,10 +32,10 @@ class Variables:
 
     @cached_property
     def _links(self) -> dict[int, holders.Link]:
-        return {
-            id(link.value): link
-            for link in reversed([*self._heap.tensors, *self._heap.instances(Module)])
-        }
+        links: dict[int, holders.Link] = {}
+        for link in [*self._heap.tensors, *self._heap.instances(Module)]:
+            links.setdefault(id(link.value), link)
+        return links
 
     def name_of(self, value: Module | torch.Tensor) -> str:
         link = self._links.get(id(value))
@@ -43,11 +45,12 @@ class Variables:
 def name_modules(
     modules: list[Module], variables: Variables, trained: set[int], used: set[int]
 ) -> dict[str, Module]:
-    """As named_modules() does, without the names that wrappers add. Unless one model trains, each has a prefix."""
+    """Like named_modules(), but without the names that wrappers add.
+
+    Each model's variable is a prefix, except for a model that is the only one to train.
+    """
     models = _models(modules, trained | used)
-    learners = [
-        model for model in models if not trained.isdisjoint(map(id, Module.parameters(model)))
-    ]
+    learners = [model for model in models if trained & _parameter_ids(model)]
     named: dict[str, Module] = {}
     seen: set[Module] = set()
     for model in models:
@@ -55,31 +58,37 @@ def name_modules(
         if prefix in named:
             prefix = f"{prefix} #{len(named)}"
         for path, module in Module.named_modules(model, seen, prefix):
-            name = ".".join(
-                part for part in path.split(".") if part not in shards.WRAPPER_ATTRIBUTES
-            )
-            is_taken = (
-                name in named
-                and next(Module.parameters(named[name], recurse=False), None) is not None
-            )
-            named[path if is_taken else name] = module
+            name = _without_wrappers(path)
+            if name in named and _has_own_parameters(named[name]):
+                name = path
+            named[name] = module
     return named
+
+
+def _without_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in shards.WRAPPER_ATTRIBUTES)
+
+
+def _has_own_parameters(module: Module) -> bool:
+    return bool(list(Module.parameters(module, recurse=False)))
+
+
+def _parameter_ids(module: Module) -> set[int]:
+    return set(map(id, Module.parameters(module)))
 
 
 def _models(modules: list[Module], wanted: set[int]) -> list[Module]:
     """The outermost modules that have any of these parameters."""
-    inner = {id(part) for module in modules for part in Module.children(module)}
-    tops = [
-        (module, set(map(id, Module.parameters(module))))
-        for module in modules
-        if id(module) not in inner
-    ]
-    tops.sort(
-        key=lambda top: len(top[1]), reverse=True
-    )  # a slice of a Sequential is no model of its own
+    inner: set[int] = set()
+    for module in modules:
+        inner.update(map(id, Module.children(module)))
+    outermost = [module for module in modules if id(module) not in inner]
+    # Largest first, so that a slice of a Sequential does not pass for a model of its own.
+    outermost.sort(key=lambda module: len(_parameter_ids(module)), reverse=True)
     models = []
     covered: set[int] = set()
-    for module, parameters in tops:
+    for module in outermost:
+        parameters = _parameter_ids(module)
         if parameters & wanted and not parameters <= covered:
             models.append(module)
             covered |= parameters

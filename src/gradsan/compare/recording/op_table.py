@@ -1,11 +1,12 @@
-"""The ops of one update. Each adds up its executions, so that one batch and its parts give the same table."""
+"""The ops of one update. Each adds up its executions, so splitting a batch changes nothing."""
 
 from collections.abc import Callable, Iterable, Mapping
 
 from gradsan.compare.recording.executions import Execution
 from gradsan.model.recording import Op, Summary, Trace
 
-_MOST_OPS, _MOST_PART_SIZES = 20_000, 64
+_MOST_OPS = 20_000
+_MOST_PART_SIZES = 64
 
 
 class OpTable:
@@ -17,23 +18,32 @@ class OpTable:
         """One execution of each op."""
 
     def add_forward(self, losses: list[Execution | None]) -> set[int]:
-        """Only what a loss depends on counts, which leaves out validation and metrics. Gives the weights used."""
-        executions = sorted(self._new_ancestors(filter(None, losses)), key=lambda one: one.order)
-        self.trace.has_results &= all(losses) and all(one.result for one in executions)
+        """Adds what the losses depend on, which leaves out validation and metrics.
+
+        Returns the ids of the weights that were used.
+        """
+        executions = self._new_ancestors(filter(None, losses))
+        executions.sort(key=lambda execution: execution.order)
+        if None in losses or any(execution.result is None for execution in executions):
+            self.trace.has_results = False
+        weights: set[int] = set()
         seen: set[int] = set()
         for execution in executions:
-            if (index := self._index_of(execution)) is not None:
+            weights.update(execution.weights)
+            index = self._index_of(execution)
+            if index is not None:
                 self._add(execution, self.trace.ops[index], is_first=index not in seen)
                 seen.add(index)
-        return {weight for execution in executions for weight in execution.weights}
+        return weights
 
     def add_backward(self, reached: list[Execution]) -> None:
         seen: set[int] = set()
-        for execution in sorted(reached, key=lambda one: -one.order):
-            if (index := self._indices.get(execution.key)) is None:
+        for execution in sorted(reached, key=lambda execution: -execution.order):
+            index = self._indices.get(execution.key)
+            if index is None:
                 continue
             op = self.trace.ops[index]
-            gradient = sum((one.read() for one in execution.gradients), Summary())
+            gradient = sum((sums.read() for sums in execution.gradients), Summary())
             op.gradient = (op.gradient or Summary()) + gradient
             if index not in seen:
                 op.first_gradient = (op.first_gradient or Summary()) + gradient
@@ -43,28 +53,30 @@ class OpTable:
         self, names_of: Callable[[int], list[str]], module_names: Mapping[int, str]
     ) -> Trace:
         for op, execution in zip(self.trace.ops, self._samples, strict=True):
-            op.weights = [name for weight in execution.weights for name in names_of(weight)]
-            op.module = module_names.get(execution.module or 0, "")
+            for weight in execution.weights:
+                op.weights += names_of(weight)
+            if execution.module is not None:
+                op.module = module_names.get(execution.module, "")
         if not self.trace.has_results:
-            taking_data = [op for op in self.trace.ops if op.data]
-            self.trace.ops = [
-                Op(op.name, op.place, op.module, data=op.data, tokens=op.tokens)
-                for op in taking_data
-            ]
+            self.trace.ops = [_only_data(op) for op in self.trace.ops if op.data]
         return self.trace
 
     def _new_ancestors(self, losses: Iterable[Execution]) -> list[Execution]:
-        """Those of an earlier update count again only if the graph still leads there, as a generator's do in a GAN."""
-        found = [loss for loss in dict.fromkeys(losses) if loss.counted_in != self._update]
-        for loss in found:
+        """The executions under the losses that this update has not counted yet.
+
+        Those of an earlier update count again only if the graph still leads to them, as it does to
+        a generator's in a GAN.
+        """
+        queue = [loss for loss in dict.fromkeys(losses) if loss.counted_in != self._update]
+        for loss in queue:
             loss.counted_in = self._update
-        for execution in found:
+        for execution in queue:
             for operand in execution.operands:
                 is_in_graph = execution.is_tracked and operand.is_tracked
                 if not operand.counted_in or (is_in_graph and operand.counted_in != self._update):
                     operand.counted_in = self._update
-                    found.append(operand)
-        return found
+                    queue.append(operand)
+        return queue
 
     def _index_of(self, execution: Execution) -> int | None:
         if execution.key in self._indices:
@@ -77,16 +89,17 @@ class OpTable:
             execution.place,
             is_scalar=execution.is_scalar,
             is_tracked=execution.is_tracked,
+            is_cut=execution.is_cut,
+            is_custom=execution.is_custom,
+            is_inside_custom=execution.is_inside_custom,
         )
-        op.is_cut = execution.is_cut
-        op.is_custom = execution.is_custom
-        op.is_inside_custom = execution.is_inside_custom
         self.trace.ops.append(op)
         self._samples.append(execution)
         return self._indices.setdefault(execution.key, len(self._indices))
 
     def _add(self, execution: Execution, op: Op, *, is_first: bool) -> None:
-        op.is_tracked |= execution.is_tracked
+        if execution.is_tracked:
+            op.is_tracked = True
         for operand in execution.operands:
             index = self._indices.get(operand.key)
             if index is not None and index not in op.operands:
@@ -102,6 +115,10 @@ class OpTable:
             op.data = (op.data or Summary()) + execution.data.read()
         if execution.tokens is not None:
             counts = execution.tokens.tolist()
-            op.tokens = (
-                [a + b for a, b in zip(op.tokens, counts, strict=True)] if op.tokens else counts
-            )
+            if op.tokens:
+                counts = [a + b for a, b in zip(op.tokens, counts, strict=True)]
+            op.tokens = counts
+
+
+def _only_data(op: Op) -> Op:
+    return Op(op.name, op.place, op.module, data=op.data, tokens=op.tokens)

@@ -1,4 +1,4 @@
-"""The update that is under way: the gradients that it was given, and what it has done to the weights."""
+"""The update under way: the gradients that it was given, and what it has done to the weights."""
 
 import math
 from dataclasses import dataclass
@@ -34,15 +34,14 @@ class _Entry:
     """From when the values were sketched."""
 
     def read_values(self) -> Sketch:
-        holder = self.weight.holder
-        is_known = self.fingerprint and self.fingerprint.sum is not None
-        if self.values is None or not is_known or self._has_changed():
+        if self.values is None or self._may_have_changed():
             self.values = self.weight.values()
-            self.fingerprint = Fingerprint(holder)
+            self.fingerprint = Fingerprint(self.weight.holder)
         return self.values
 
-    def _has_changed(self) -> bool:
-        assert self.fingerprint is not None
+    def _may_have_changed(self) -> bool:
+        if self.fingerprint is None or self.fingerprint.sum is None:
+            return True
         return bool(self.fingerprint.changed(self.weight.holder, wait=True).value)
 
 
@@ -60,7 +59,7 @@ class OpenUpdate:
     def add_group(
         self, optimizer: Optimizer, group: dict[str, Any], weights: list[LiveWeight]
     ) -> None:
-        """A fused optimizer is handed the factor of a GradScaler, and gradients that still have it."""
+        # A fused optimizer gets gradients that are still scaled, and the GradScaler's factor.
         scale = getattr(optimizer, "grad_scale", None)
         settings = {
             name: _spelled(value) for name, value in group.items() if name not in _WAYS_OF_COMPUTING
@@ -72,9 +71,8 @@ class OpenUpdate:
             gradient = weight.gradient()
             if gradient is not None and scale is not None:
                 gradient = [value / float(scale) for value in gradient]
-            self._entries[weight.name] = _Entry(
-                weight, gradient, self.update.groups.index(settings)
-            )
+            index = self.update.groups.index(settings)
+            self._entries[weight.name] = _Entry(weight, gradient, index)
             self.update.precision = max(self.update.precision, precision_of(weight.holder))
 
     def add_by_hand(self, weight: LiveWeight, gradient: Sketch | None) -> None:
@@ -83,9 +81,10 @@ class OpenUpdate:
             self.update.precision = max(self.update.precision, precision_of(weight.holder))
 
     def step_ends(self, weights: list[LiveWeight]) -> None:
-        """If the program ends here, it may load or move its model first. So the values are read now."""
+        """Reads the values now: a program that ends here may first load or move its model."""
         for weight in weights:
-            if entry := self._entries.get(weight.name):
+            entry = self._entries.get(weight.name)
+            if entry:
                 entry.read_values()
 
     def has_moved_by_hand(self) -> bool:
@@ -94,12 +93,13 @@ class OpenUpdate:
     def close(self, *, program_goes_on: bool) -> Update:
         """A program may go on changing the weights after the step, as when it clamps them."""
         for name, entry in (self._by_hand | self._entries).items():
-            values = (
-                entry.read_values() if program_goes_on or entry.values is None else entry.values
-            )
+            values = entry.values
+            if program_goes_on or values is None:
+                values = entry.read_values()
             change = [new - old for new, old in zip(values, entry.weight.settled, strict=True)]
             entry.weight.settled = values
-            entry.weight.has_moved |= any(change)
+            if any(change):
+                entry.weight.has_moved = True
             self.update.weights[name] = WeightUpdate(
                 entry.gradient, change, math.hypot(*values), entry.group
             )

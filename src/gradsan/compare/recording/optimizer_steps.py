@@ -1,4 +1,4 @@
-"""What each step of an optimizer adds to an update: the gradients that it is given, and the weights that it leaves."""
+"""What each optimizer step adds to an update: the gradients it gets, and the weights it leaves."""
 
 import sys
 from collections.abc import Iterator
@@ -56,14 +56,13 @@ class OptimizerSteps:
         self._updates.steps += 1
         self._updates.open.stepped.add(id(optimizer))
         with self._updates.looking():
-            self._updates.open.update.place = (
-                self._updates.open.update.place or executions.locate(frame).place
-            )
+            update = self._updates.open.update
+            if update.place is None:
+                update.place = executions.locate(frame).place
             self._weights.held_by(parameters_of(optimizer), frame)
             for group in optimizer.param_groups:
-                self._updates.open.add_group(
-                    optimizer, group, self._weights.held_by(group["params"], frame)
-                )
+                weights = self._weights.held_by(group["params"], frame)
+                self._updates.open.add_group(optimizer, group, weights)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._depth -= 1
@@ -75,12 +74,13 @@ class OptimizerSteps:
         with self._updates.looking():
             weights = self._weights.held_by(parameters_of(optimizer), sys._getframe())  # noqa: SLF001
             self._updates.open.step_ends(weights)
-            self._updates.open.update.is_skipped |= bool(getattr(optimizer, "found_inf", False))
+            if getattr(optimizer, "found_inf", False):  # a fused optimizer skips the step itself
+                self._updates.open.update.is_skipped = True
         self._updates.plan_tracing()
 
     @contextmanager
     def _scaler_steps(self, optimizer: Any) -> Iterator[None]:
-        """After an overflow a GradScaler skips the step. Its batch is used up all the same, so it counts."""
+        """After an overflow a GradScaler skips the step. It still counts, as its batch is used."""
         steps = self._updates.steps
         yield
         if self._updates.steps == steps:

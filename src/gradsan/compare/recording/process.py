@@ -20,18 +20,16 @@ _undo = ExitStack()
 
 def start(settings: dict[str, Any]) -> None:
     def send(message: Message) -> None:
-        with open(
-            os.path.join(settings["spool"], f"{os.getpid()}.recording"), "a", encoding="ascii"
-        ) as file:
+        path = os.path.join(settings["spool"], f"{os.getpid()}.recording")
+        with open(path, "a", encoding="ascii") as file:
             print(json.dumps(encode(message)), file=file)
 
     def finish() -> None:
         # A worker of multiprocessing ends while its exception is still on its way.
         error = getattr(sys, "last_value", None) or sys.exc_info()[1]
         if isinstance(error, Exception):
-            send(
-                Message(error=traceback.format_exception_only(error)[-1].strip().partition("\n")[0])
-            )
+            text = traceback.format_exception_only(error)[-1].strip()
+            send(Message(error=text.partition("\n")[0]))
         else:
             recorder.finish()
 

@@ -46,10 +46,13 @@ class Recorder:
         return self._updates.open.number > 1 or self._updates.open.update.calls > 0
 
     def has_differentiated(self, tensor: torch.Tensor) -> bool:
-        """Whether it has gone into a backward call. Once weights have been stepped, any tensor is taken to have."""
+        """Whether the tensor has gone into a backward call. After a step, any tensor counts."""
+        if self._updates.coming > 1:
+            return True
         maker = self._tracer.maker_of(tensor)
-        has_trained = self._updates.coming > 1
-        return has_trained or (bool(maker.counted_in) if maker else self.has_seen_backward)
+        if maker is None:
+            return self.has_seen_backward
+        return maker.counted_in > 0
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         return self._updates.weights.is_weight(tensor)
@@ -64,7 +67,8 @@ class Recorder:
                 self._perturber.perturb(filter(self.is_weight, operands))
 
     def gradients_written(self, leaves: list[torch.Tensor], frame: FrameType) -> None:
-        place, current = executions.locate(frame).place, self._updates.open
+        place = executions.locate(frame).place
+        current = self._updates.open
         if current.update.calls and not current.stepped and place not in current.table.trace.writes:
             current.table.trace.writes.append(place)
         for weight in self._updates.by_hand(leaves):
@@ -73,13 +77,12 @@ class Recorder:
                 current.add_by_hand(weight, gradient)
 
     def _forward_ends(self) -> None:
-        self._perturber.may_repeat &= not self._is_time_to_perturb()
+        if self._is_time_to_perturb():
+            self._perturber.may_repeat = False
 
     def _is_time_to_perturb(self) -> bool:
-        return (
-            self._orders.perturb_from is not None
-            and self._updates.coming >= self._orders.perturb_from
-        )
+        first = self._orders.perturb_from
+        return first is not None and self._updates.coming >= first
 
     def _compiled_call_begins(self) -> None:
         if self._is_time_to_perturb() and not self._has_perturbed_all and torch.is_grad_enabled():

@@ -16,7 +16,7 @@ _KEEPING_STATE = (torch.Tensor, Module, Optimizer, LRScheduler)
 
 
 class Restorer:
-    """It copies a tensor when that is first used, since a test suite may keep many other models alive."""
+    """Copies a tensor only on its first use, since a test suite may keep many models alive."""
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
@@ -61,12 +61,13 @@ class Restorer:
 
     def _save_optimizer(self, optimizer: Optimizer) -> None:
         self._saved.add(id(optimizer))
-        self._undo.callback(optimizer.load_state_dict, copy.deepcopy(optimizer.state_dict()))
+        self._save_state(optimizer)
         for scheduler in self._schedulers:
             if getattr(scheduler, "optimizer", None) is optimizer:
-                self._undo.callback(
-                    scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict())
-                )
+                self._save_state(scheduler)
+
+    def _save_state(self, owner: Optimizer | LRScheduler) -> None:
+        self._undo.callback(owner.load_state_dict, copy.deepcopy(owner.state_dict()))
 
 
 def _reset(owner: object, name: str, value: object) -> None:

@@ -1,7 +1,8 @@
-"""Random projections of tensors, which are the same on every machine and with every version of PyTorch.
+"""Random projections of tensors, the same on every machine and with every version of PyTorch.
 
-The values are laid out in rows of a prime width, which no layer's shape lines up with. The rows are added up with a
-few sets of random signs, and each of those sums is projected down. A baseline depends on every constant here.
+The values are laid out in rows of a prime width, which no layer's shape lines up with. The rows are
+added up with a few sets of random signs, and each of those sums is projected down. A baseline
+depends on every constant here.
 """
 
 import math
@@ -19,12 +20,12 @@ _ROWS_AT_ONCE = 256
 
 def sketch(tensor: torch.Tensor) -> Sketch:
     values = real_values(tensor)
-    row_sums = torch.zeros(
-        _ROW_SUMS, _WIDTH, dtype=torch.float64, device=_place_for_float64(values.device)
-    )
+    device = _place_for_float64(values.device)
+    row_sums = torch.zeros(_ROW_SUMS, _WIDTH, dtype=torch.float64, device=device)
     for number, chunk in enumerate(values.split(_ROWS_AT_ONCE * _WIDTH)):
         rows = chunk.to(row_sums.device).double()
-        if missing := -len(rows) % _WIDTH:
+        missing = -len(rows) % _WIDTH
+        if missing:
             rows = torch.cat([rows, rows.new_zeros(missing)])
         rows = rows.view(len(rows) // _WIDTH, _WIDTH)
         row_sums.addmm_(_row_signs(number, rows.device)[:, : len(rows)], rows)
@@ -33,7 +34,7 @@ def sketch(tensor: torch.Tensor) -> Sketch:
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor:
-    """All of them, in one dimension."""
+    """All values in one dimension, with two for each complex number."""
     values = tensor.detach()
     if values.layout is not torch.strided:
         values = values.to_dense()
@@ -43,15 +44,15 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sums(tensor: torch.Tensor, *, without_masks: bool = False) -> torch.Tensor:
-    """Of the values, of their magnitudes and of their squares. They stay on the device."""
+    """The sums of the values, of their magnitudes and of their squares, left on the device."""
     values = real_values(tensor)
-    found = torch.zeros(3, dtype=torch.float64, device=_place_for_float64(values.device))
+    totals = torch.zeros(3, dtype=torch.float64, device=_place_for_float64(values.device))
     for chunk in values.split(_ROWS_AT_ONCE * _WIDTH):
-        exact = chunk.to(found.device).double()
+        exact = chunk.to(totals.device).double()
         if without_masks:  # a masked score such as -1e9 would drown all others
             exact = torch.nn.functional.threshold(exact, -9e3, 0.0)
-        found += torch.stack([exact.sum(), exact.abs().sum(), exact.dot(exact)])
-    return found
+        totals += torch.stack([exact.sum(), exact.abs().sum(), exact.dot(exact)])
+    return totals
 
 
 def squares(tensor: torch.Tensor) -> float:
@@ -66,11 +67,8 @@ def _place_for_float64(device: torch.device) -> torch.device:
 @lru_cache(maxsize=4096)
 def _row_signs(chunk: int, device: torch.device) -> torch.Tensor:
     count = _ROW_SUMS * _ROWS_AT_ONCE
-    return (
-        _signs(SKETCH_SIZE * _WIDTH + chunk * count, count)
-        .view(_ROW_SUMS, _ROWS_AT_ONCE)
-        .to(device)
-    )
+    signs = _signs(SKETCH_SIZE * _WIDTH + chunk * count, count)
+    return signs.view(_ROW_SUMS, _ROWS_AT_ONCE).to(device)
 
 
 @cache
@@ -79,7 +77,7 @@ def _column_signs() -> torch.Tensor:
 
 
 def _signs(first: int, count: int) -> torch.Tensor:
-    """From a hash of each position, since the numbers of PyTorch's generators change between its versions."""
+    """Hashes each position, since the numbers of PyTorch's generators change between versions."""
     bits = torch.arange(first, first + count, device="cpu")
     for _ in range(3):
         bits = ((bits >> 16) ^ bits) * 0x45D9F3B & 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Follows the ops that lead from the weights to the loss, and sums up what each gives and receives."""
+"""Follows the ops from the weights to the loss, and sums up what each gives and receives."""
 
 import itertools
 import sys
@@ -18,7 +18,7 @@ from gradsan.compare.recording.weights import precision_of
 from gradsan.model.recording import FLOAT32, Draw
 
 MOST_OPS = 100_000
-"""Between two backward calls."""
+"""The most ops that are traced between two backward calls."""
 _COST_OF_AN_OP = 20_000
 """In elements that could be summed up in the same time."""
 _TF32 = 2.0**-10
@@ -34,7 +34,8 @@ _TAKING_ONLY_A_FORM = (
     "new_ones",
 )
 _GATHERS = ("all_gather", "all_gather_into_tensor", "all_reduce", "__setitem__")
-"""They give no result, and write into their first argument."""
+"""Ops that give no result, and write into their first argument."""
+_IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _HARMLESS_WRITES = ("zero_", "_foreach_zero_", "detach_", "requires_grad_", _UNSCALING)
 
@@ -61,7 +62,9 @@ class Tracer:
         self._watch = functions.FunctionWatch(self)
         self._makers: dict[int, tuple[weakref.ref[torch.Tensor], Execution]] = {}
         self._order = itertools.count()
-        self._pauses = self._custom_depth = self._ops = 0
+        self._pauses = 0
+        self._custom_depth = 0
+        self._ops = 0
         self._is_in_forward = False
         self.sums_results = True
         self.cost = 0
@@ -69,7 +72,7 @@ class Tracer:
         self.precision = FLOAT32
         self.draws: list[Draw] = []
         self.reached: list[Execution] = []
-        """Those that the backward call under way has sent a gradient to."""
+        """The executions that the backward call under way has sent a gradient to."""
         self.gradient_owners: dict[int, torch.Tensor] = {}
         """The weights, by the memory of their .grad."""
 
@@ -80,7 +83,7 @@ class Tracer:
 
     @property
     def is_on(self) -> bool:
-        """It stops for good at the first compiled call."""
+        """Tracing stops for good at the first compiled call."""
         return self._watch.is_on
 
     def pause(self) -> None:
@@ -95,25 +98,26 @@ class Tracer:
 
     def maker_of(self, tensor: torch.Tensor) -> Execution | None:
         known = self._makers.get(id(tensor))
-        return known[1] if known and known[0]() is tensor else None
+        if known is None:
+            return None
+        reference, execution = known
+        return execution if reference() is tensor else None
 
     def before(
         self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> _Call | None:
-        if (
-            self._pauses
-            or name == "grad"
-            or functions.is_transformed()
-            or tensor_info.is_capturing()
-        ):
+        if self._pauses or name == "grad":
+            return None
+        if functions.is_transformed() or tensor_info.is_capturing():
             return None
         try:
             with hiding.hidden_from_modes():
                 operands = tensors_in([*arguments, *options.values()])
                 self._listener.before_use(name, operands)
                 takes_gradient = any(operand.requires_grad for operand in operands)
-                may_drop = operands and any(word in name for word in _DROPPING)
-                generator = randomness.generator_checksum(operands[0].device) if may_drop else None
+                generator = None
+                if operands and any(word in name for word in _DROPPING):
+                    generator = randomness.generator_checksum(operands[0].device)
                 return _Call(arguments, operands, takes_gradient, generator)
         except Exception:
             self._listener.trace_fails()
@@ -150,7 +154,8 @@ class Tracer:
             with hiding.unobserved(), torch.no_grad():
                 results = tensors_in([result])
                 inner = [maker for maker in map(self.maker_of, results) if maker]
-                if execution := self._note_op(name, token, results, frame):
+                execution = self._note_op(name, token, results, frame)
+                if execution:
                     execution.operands += inner
                     execution.is_custom = True
                     execution.is_inside_custom = self._custom_depth > 1
@@ -159,56 +164,65 @@ class Tracer:
 
     def note_gradients_of(self, outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
         """What autograd.grad() gives may go into a loss, as in a gradient penalty."""
-        self._note_op("autograd.grad", _Call((), outputs, True, None), gradients, sys._getframe())  # noqa: SLF001
+        call = _Call(arguments=(), operands=outputs, takes_gradient=True, generator=None)
+        self._note_op("autograd.grad", call, gradients, sys._getframe())  # noqa: SLF001
 
     def _note_op(
         self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType
     ) -> Execution | None:
-        results = [
-            one
-            for one in results
-            if tensor_info.has_plain_data(one) and not self._listener.is_weight(one)
-        ]
+        results = [result for result in results if self._is_activation(result)]
         if not results or name in _TAKING_ONLY_A_FORM or self._ops > MOST_OPS:
             return None
-        makers, weights, inputs = self._sort(call.operands)
-        is_derived = any(
-            nodes.settled_grad_fn(one) is not None for one in inputs
-        )  # by an op that no mode sees
-        if not (makers or weights or is_derived):
+        execution = self._execution_of(name, call, frame)
+        if execution is None:
             return None
         self._ops += 1
-        place, module, key = executions.locate(frame)
+        self._classify(execution, call, results)
+        if self.sums_results:
+            self._sum_up(execution, call, results)
+        if execution.has_data:
+            if execution.is_tracked:
+                self._is_in_forward = True
+            if execution.is_tracked or execution.is_inside_custom:
+                self.precision = max(self.precision, _precision_of_op(name, results[0]))
+        for result in results:
+            reference = weakref.ref(result, partial(self._forget, id(result)))
+            self._makers[id(result)] = reference, execution
+        return execution
+
+    def _is_activation(self, tensor: torch.Tensor) -> bool:
+        return tensor_info.has_plain_data(tensor) and not self._listener.is_weight(tensor)
+
+    def _execution_of(self, name: str, call: _Call, frame: FrameType) -> Execution | None:
+        """None for an op that does not depend on a weight."""
+        makers, weights, others = self._sort(call.operands)
+        # An operand that has a graph but no maker comes from an op that no mode sees.
+        is_derived = any(nodes.settled_grad_fn(operand) is not None for operand in others)
+        if not (makers or weights or is_derived):
+            return None
+        location = executions.locate(frame)
         had_data = is_derived or any(maker.has_data for maker in makers)
-        inputs = [one for one in inputs if one.ndim and tensor_info.has_plain_data(one)]
-        has_data = had_data or bool(inputs)
+        inputs = [other for other in others if other.ndim and tensor_info.has_plain_data(other)]
         execution = Execution(
-            name,
-            (name, *key, *weights),
-            place,
-            module,
-            next(self._order),
-            makers,
-            weights,
-            has_data,
-        )
-        execution.is_scalar = all(one.numel() == 1 for one in results)
-        execution.is_tracked = any(one.requires_grad for one in results)
-        execution.is_inside_custom = self._custom_depth > 0
-        is_real = any(one.is_floating_point() for one in results)
-        execution.is_cut = (
-            is_real and call.takes_gradient and not execution.is_tracked and not self._custom_depth
+            name=name,
+            key=(name, *location.key, *weights),
+            place=location.place,
+            module=location.module,
+            order=next(self._order),
+            operands=makers,
+            weights=weights,
+            has_data=had_data or bool(inputs),
         )
         if inputs and not had_data:
             _note_data(execution, inputs[0])
-        if self.sums_results:
-            self._sum_up(execution, call, results)
-        self._is_in_forward |= has_data and execution.is_tracked
-        if has_data and (execution.is_tracked or execution.is_inside_custom):
-            self.precision = max(self.precision, _precision_of_op(name, results[0]))
-        for one in results:
-            self._makers[id(one)] = weakref.ref(one, partial(self._forget, id(one))), execution
         return execution
+
+    def _classify(self, execution: Execution, call: _Call, results: list[torch.Tensor]) -> None:
+        execution.is_scalar = all(result.numel() == 1 for result in results)
+        execution.is_tracked = any(result.requires_grad for result in results)
+        execution.is_inside_custom = self._custom_depth > 0
+        if call.takes_gradient and not execution.is_tracked and not execution.is_inside_custom:
+            execution.is_cut = any(result.is_floating_point() for result in results)
 
     def _forget(self, identity: int, reference: object) -> None:
         self._makers.pop(identity, None)
@@ -216,12 +230,16 @@ class Tracer:
     def _sort(
         self, operands: list[torch.Tensor]
     ) -> tuple[list[Execution], list[int], list[torch.Tensor]]:
-        """Into results of ops, weights by their ids, and the rest."""
-        makers, weights, others = [], [], []
+        """Sorts operands into the ops that made them, the ids of weights, and the rest."""
+        makers = []
+        weights = []
+        others = []
         for operand in operands:
             if self._listener.is_weight(operand):
                 weights.append(id(operand))
-            elif maker := self.maker_of(operand):
+                continue
+            maker = self.maker_of(operand)
+            if maker:
                 makers.append(maker)
             else:
                 others.append(operand)
@@ -233,15 +251,11 @@ class Tracer:
         if execution.is_scalar and call.arguments:
             execution.part_size = executions.part_size(execution.name, call.arguments)
         for result in results:
-            is_unsettled_view = (
-                tensor_info.version(result) and tensor_info.base_of(result) is not result
-            )
-            if (
-                result.requires_grad
-                and not is_unsettled_view
-                and (node := result.grad_fn) is not None
-            ):
-                nodes.edges(node)
+            if not result.requires_grad or _is_written_view(result):
+                continue
+            node = result.grad_fn
+            if node is not None:
+                nodes.edges(node)  # pins the node
                 node.register_prehook(partial(self._receive, execution, result.output_nr))
 
     def _receive(
@@ -249,12 +263,10 @@ class Tracer:
     ) -> None:
         try:
             gradient = gradients[output]
+            if gradient is None:
+                return
             with hiding.unobserved(), torch.no_grad():
-                if (
-                    gradient is not None
-                    and tensor_info.has_plain_data(gradient)
-                    and not functions.is_transformed()
-                ):
+                if tensor_info.has_plain_data(gradient) and not functions.is_transformed():
                     if not execution.gradients:
                         self.reached.append(execution)
                     execution.gradients.append(sums_of([gradient]))
@@ -267,43 +279,43 @@ class Tracer:
         if len(self.draws) > MOST_OPS or not results:
             return
         if call.generator is not None:
-            device = call.operands[0].device
-            if (call.takes_gradient or self._is_in_forward or self._custom_depth) and (
-                randomness.generator_checksum(device) != call.generator
-            ):
-                states = randomness.generator_checksum(device, call.generator)
-                self.draws.append(
-                    Draw(name, executions.locate(frame).place, generator_states=states)
-                )
-        elif (
-            self._is_in_forward
-            and name.lstrip("_").startswith(_DRAWING)
-            and tensor_info.has_plain_data(results[0])
-        ):
+            if call.takes_gradient or self._is_in_forward or self._custom_depth:
+                self._note_dropout(name, call.operands[0].device, call.generator, frame)
+        elif self._is_in_forward and _is_visible_draw(name, results[0]):
             self.draws.append(Draw(name, executions.locate(frame).place, sums_of(results).read()))
 
+    def _note_dropout(self, name: str, device: torch.device, before: int, frame: FrameType) -> None:
+        """Dropout hides its mask, but the generator's state shows whether it drew one."""
+        if randomness.generator_checksum(device) != before:
+            states = randomness.generator_checksum(device, before)
+            self.draws.append(Draw(name, executions.locate(frame).place, generator_states=states))
+
     def _note_writes(self, name: str, call: _Call, frame: FrameType) -> None:
-        if name == "grad=":
-            leaves = call.operands[:1] if len(call.operands) > 1 else []
+        leaves = []
+        if name == "grad=" and len(call.operands) > 1:  # and not `.grad = None`
+            leaves.append(call.operands[0])
         elif _writes_in_place(name):
-            memories = [
-                tensor_info.storage_of(written)[0] for written in tensors_in(call.arguments[:1])
-            ]
-            leaves = [
-                self.gradient_owners[memory]
-                for memory in memories
-                if memory in self.gradient_owners
-            ]
-        else:
-            return
+            for written in tensors_in(call.arguments[:1]):
+                memory = tensor_info.storage_of(written)[0]
+                if memory in self.gradient_owners:
+                    leaves.append(self.gradient_owners[memory])
         if leaves:
             self._listener.gradients_written(leaves, frame)
 
 
+def _is_written_view(tensor: torch.Tensor) -> bool:
+    """Reading the grad_fn of such a view would make a new node."""
+    return bool(tensor_info.version(tensor)) and tensor_info.base_of(tensor) is not tensor
+
+
+def _is_visible_draw(name: str, result: torch.Tensor) -> bool:
+    return name.lstrip("_").startswith(_DRAWING) and tensor_info.has_plain_data(result)
+
+
 def _writes_in_place(name: str) -> bool:
-    is_operator = name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-    is_method = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS_WRITES
-    return is_operator or is_method or name in _GATHERS
+    if name in _IN_PLACE_OPERATORS or name in _GATHERS:
+        return True
+    return name.endswith("_") and not name.endswith("__") and name not in _HARMLESS_WRITES
 
 
 def _note_data(execution: Execution, data: torch.Tensor) -> None:
@@ -316,7 +328,7 @@ def _note_data(execution: Execution, data: torch.Tensor) -> None:
 
 
 def _precision_of_op(name: str, result: torch.Tensor) -> float:
-    """A GPU may multiply float32 with the digits of float16, and in a convolution it does so by default."""
+    """A GPU may multiply float32 with the digits of float16. Convolutions do so by default."""
     if result.is_cuda and result.dtype is torch.float32:
         uses_cudnn = "conv" in name or name in ("lstm", "gru")
         if tensor_info.allows_tf32(cudnn=uses_cudnn):

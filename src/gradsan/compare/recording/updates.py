@@ -1,7 +1,7 @@
 """Divides a run into updates, and sends each on as a message.
 
-An update ends at the first backward call after a weight was stepped. So it does not matter how many backward calls
-feed it, or how many optimizers share it.
+An update ends at the first backward call after a weight was stepped. So it does not matter how many
+backward calls feed it, or how many optimizers share it.
 """
 
 import os
@@ -19,7 +19,7 @@ from gradsan.compare.recording.weights import LiveWeight, Weights
 from gradsan.model.recording import Message, Orders, Trace
 
 _CHEAP_TRACING = 10**8
-"""The cost, in elements, up to which later updates are traced too. That saves a small program from running again."""
+"""Later updates are traced too up to this cost in elements, so a small program runs only once."""
 
 
 def _describe_fault() -> str:
@@ -46,8 +46,9 @@ class Updates:
         """Of all optimizers, in the whole run."""
         self.is_in_backward = False
         self.is_in_line_search = False
-        """L-BFGS runs its closure many times in one step. The first gives the gradient that is compared."""
-        self.rank, self.ranks = 0, 1
+        """L-BFGS runs its closure many times in a step. Only the first gradient is compared."""
+        self.rank = 0
+        self.ranks = 1
         self._has_failed = False
         self._trace_fault: str | None = None
         self.plan_tracing()
@@ -55,7 +56,7 @@ class Updates:
     @property
     def coming(self) -> int:
         """The number of the update that the next forward pass is for."""
-        return self.open.number + bool(self.open.stepped)
+        return self.open.number + 1 if self.open.stepped else self.open.number
 
     @contextmanager
     def looking(self) -> Iterator[None]:
@@ -69,22 +70,23 @@ class Updates:
                 self._send(Message(fault=_describe_fault()))
 
     def trace_fails(self) -> None:
-        """The gradients can still be compared without it."""
-        self._trace_fault = self._trace_fault or _describe_fault()
+        """Notes the exception being handled. The gradients can be compared without a trace."""
+        if self._trace_fault is None:
+            self._trace_fault = _describe_fault()
 
     def by_hand(self, leaves: list[torch.Tensor]) -> list[LiveWeight]:
-        """The weights whose update shows only in their values: no optimizer holds them, or its step is compiled."""
+        """The weights that no optimizer is seen to step: none holds them, or it is compiled."""
         may_be_compiled = not self.tracer.is_on and not self.steps
         loose = [leaf for leaf in leaves if id(leaf) not in self.weights.held or may_be_compiled]
         return self.weights.held_by(loose, sys._getframe())  # noqa: SLF001
 
     def finish(self, *, counts_gradients: bool = False) -> None:
-        """At the program's end. With `counts_gradients`, backward calls that no step followed count as an update."""
+        """Ends the run. With `counts_gradients`, a run without any step counts as one update."""
         with self.looking():
             is_update = self.open.stepped or self.open.has_moved_by_hand()
-            if self.open.number <= self._orders.updates and (
-                is_update or (counts_gradients and not self.steps)
-            ):
+            if counts_gradients and not self.steps:
+                is_update = True
+            if is_update and self.open.number <= self._orders.updates:
                 self._close(program_goes_on=False)
 
     def close_if_updated(self) -> None:
@@ -100,24 +102,25 @@ class Updates:
         if self.tracer.is_on:
             update.trace = self.open.table.finish(self.weights.names_of, self.weights.module_names)
         if self._trace_fault:
-            update.trace, update.trace_fault = Trace(has_results=False), self._trace_fault
-        self._send(
-            Message(self.rank, self.ranks, str(torch.__version__), self.weights.take_news(), update)
-        )
+            update.trace = Trace(has_results=False)
+            update.trace_fault = self._trace_fault
+        new_weights = self.weights.take_news()
+        self._send(Message(self.rank, self.ranks, str(torch.__version__), new_weights, update))
         self.open = OpenUpdate(self.open.number + 1)
         self.tracer.gradient_owners = {}
         self.plan_tracing()
 
     def plan_tracing(self) -> None:
-        coming, first = self.coming, self._orders.trace_from
-        if coming > self._orders.updates:
-            self.tracer.sums_results = False
-        elif first is None:
-            self.tracer.sums_results = coming == 1 or (
-                self.tracer.sums_results and self._is_tracing_cheap()
-            )
-        else:
-            self.tracer.sums_results = coming >= first
+        self.tracer.sums_results = self._should_sum_results()
+
+    def _should_sum_results(self) -> bool:
+        if self.coming > self._orders.updates:
+            return False
+        if self._orders.trace_from is not None:
+            return self.coming >= self._orders.trace_from
+        if self.coming == 1:
+            return True
+        return self.tracer.sums_results and self._is_tracing_cheap()
 
     def _is_tracing_cheap(self) -> bool:
         """Once a forward pass has begun to be traced, it is traced to its end."""

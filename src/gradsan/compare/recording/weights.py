@@ -13,7 +13,7 @@ from gradsan.model.recording import FLOAT32, SKETCH_SIZE, Sketch, Weight
 
 
 def precision_of(tensor: torch.Tensor) -> float:
-    """Float64 counts as float32, since a program in it often has constants and data in that."""
+    """Float64 counts as float32, since such a program often has float32 constants and data."""
     return max(torch.finfo(tensor.dtype).eps, FLOAT32) if tensor.is_floating_point() else FLOAT32
 
 
@@ -35,17 +35,21 @@ class LiveWeight:
         return sketching.sketch(self.whole(self.holder))
 
     def gradient(self, given: torch.Tensor | None = None) -> Sketch | None:
-        gradient = self.holder.grad if given is None and self.holder.is_leaf else given
-        return None if gradient is None else sketching.sketch(self.whole(gradient))
+        gradient = given
+        if gradient is None and self.holder.is_leaf:
+            gradient = self.holder.grad
+        if gradient is None:
+            return None
+        return sketching.sketch(self.whole(gradient))
 
 
 class Weights:
-    """It holds the weights themselves, which a trial may do, and never a copy."""
+    """Keeps the weights themselves alive, which is harmless in a trial, and never copies one."""
 
     def __init__(self) -> None:
         self.module_names: dict[int, str] = {}
         self.held: set[int] = set()
-        """The ids of those that an optimizer has."""
+        """The ids of the weights that an optimizer has."""
         self.used: set[int] = set()
         """The ids of the parameters that an op has been given."""
         self._by_holder: dict[int, list[LiveWeight]] = {}
@@ -53,47 +57,58 @@ class Weights:
         self._news: dict[str, Weight] = {}
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
-        """Any other leaf that requires a gradient is an input, unless the program has no optimizer at all."""
+        """Other leaves that require a gradient are inputs, unless there is no optimizer at all."""
         if isinstance(tensor, Parameter) or id(tensor) in self.held:
             return True
-        is_view = (
-            tensor_info.base_of(tensor) is not tensor
-        )  # is_leaf raises for one that was made under no_grad
-        return not self.held and tensor.requires_grad and not is_view and tensor.is_leaf
+        if self.held or not tensor.requires_grad:
+            return False
+        # is_leaf raises for a view that was made under no_grad.
+        is_view = tensor_info.base_of(tensor) is not tensor
+        return not is_view and tensor.is_leaf
 
     def held_by(self, holders: Iterable[torch.Tensor], frame: FrameType) -> list[LiveWeight]:
-        """The first time, all other weights of their models are noted too, since a frozen one shapes the gradients."""
+        """The weights in these parameters.
+
+        For a new parameter, the rest of its model is noted too: frozen weights shape gradients.
+        """
         given = {id(holder): holder for holder in holders}
-        if unknown := {key: holder for key, holder in given.items() if key not in self._by_holder}:
+        unknown = {key: holder for key, holder in given.items() if key not in self._by_holder}
+        if unknown:
             self._take_over(unknown, given)
             self._discover(unknown, frame)
-        return [weight for key in given for weight in self._by_holder[key]]
+        weights = []
+        for key in given:
+            weights += self._by_holder[key]
+        return weights
 
     def follow(self, leaves: list[torch.Tensor], frame: FrameType) -> None:
         """A new leaf is the weight whose variable it has taken."""
         new = [leaf for leaf in leaves if id(leaf) not in self._by_holder]
-        by_name = {weight.name: weight for weight in self._all()} if new else {}
+        if not new:
+            return
+        by_name = {weight.name: weight for weight in self._all()}
         variables = naming.Variables(frame)
         for leaf in new:
             weight = by_name.get(variables.name_of(leaf))
-            if (
-                weight
-                and weight.holder.shape == leaf.shape
-                and not any(weight.holder is one for one in leaves)
-            ):
+            if weight is None or weight.holder.shape != leaf.shape:
+                continue
+            is_still_used = any(weight.holder is other for other in leaves)
+            if not is_still_used:
                 self._hand_over(weight, leaf)
 
     def _take_over(self, unknown: dict[int, torch.Tensor], in_use: dict[int, torch.Tensor]) -> None:
-        """A model that is built anew and loads the weights, as when a run resumes, goes on where the old one was."""
-        idle = [
-            weight for weight in self._all() if id(weight.holder) not in in_use and weight.has_moved
-        ]
-        by_values = {tuple(weight.settled): weight for weight in idle if weight.own_share is None}
-        for holder in unknown.values() if by_values else ():
-            if tensor_info.has_plain_data(holder) and (
-                weight := by_values.pop(tuple(sketching.sketch(holder)), None)
-            ):
-                self._hand_over(weight, holder)
+        """A model that is rebuilt and loads its weights, as on resuming, continues the old one."""
+        idle_by_values = {}
+        for weight in self._all():
+            is_idle = weight.has_moved and id(weight.holder) not in in_use
+            if is_idle and weight.own_share is None:
+                idle_by_values[tuple(weight.settled)] = weight
+        if not idle_by_values:
+            return
+        for holder in filter(tensor_info.has_plain_data, unknown.values()):
+            predecessor = idle_by_values.pop(tuple(sketching.sketch(holder)), None)
+            if predecessor:
+                self._hand_over(predecessor, holder)
 
     def _hand_over(self, weight: LiveWeight, holder: torch.Tensor) -> None:
         del self._by_holder[id(weight.holder)]
@@ -108,19 +123,16 @@ class Weights:
         return [weight.name for weight in self._by_holder.get(holder, ())]
 
     def take_news(self) -> dict[str, Weight]:
-        news, self._news = self._news, {}
+        news = self._news
+        self._news = {}
         return news
 
     def _discover(self, wanted: dict[int, torch.Tensor], frame: FrameType) -> None:
-        living, variables = naming.all_modules(), naming.Variables(frame)
+        living = naming.all_modules()
+        variables = naming.Variables(frame)
         modules = naming.name_modules(living, variables, self.held | wanted.keys(), self.used)
         self.module_names |= {id(module): name for name, module in modules.items()}
-        flat_parts = [part for module in living for part in shards.flat_parts(module)]
-        flattened = {id(part.holder) for part in flat_parts} - self._by_holder.keys()
-        for part in flat_parts:
-            if id(part.holder) in flattened:
-                name = _joined(self.module_names.get(id(part.owner), ""), part.attribute)
-                self._add(name, part.holder, part.own_share)
+        self._add_flat_parts(living)
         for path, module in modules.items():
             for attribute, parameter in Module.named_parameters(module, recurse=False):
                 if id(parameter) not in self._by_holder and _is_readable(parameter):
@@ -129,6 +141,15 @@ class Weights:
             if key not in self._by_holder and _is_readable(holder):
                 self._add(variables.name_of(holder), holder)
             self._by_holder.setdefault(key, [])
+
+    def _add_flat_parts(self, modules: list[Module]) -> None:
+        """FSDP may keep the values of many weights in one flat parameter."""
+        known = set(self._by_holder)
+        for module in modules:
+            for part in shards.flat_parts(module):
+                if id(part.holder) not in known:
+                    name = _joined(self.module_names.get(id(part.owner), ""), part.attribute)
+                    self._add(name, part.holder, part.own_share)
 
     def _add(
         self,
@@ -139,9 +160,9 @@ class Weights:
         if name in self._names:
             name = f"{name} #{len(self._names)}"
         self._names.add(name)
-        weight = LiveWeight(
-            name, holder, shards.own_share if tensor_info.is_dtensor(holder) else own_share
-        )
+        if tensor_info.is_dtensor(holder):
+            own_share = shards.own_share
+        weight = LiveWeight(name, holder, own_share)
         self._by_holder.setdefault(id(holder), []).append(weight)
         values = weight.whole(holder)
         weight.settled = sketching.sketch(values) if values.numel() else [0.0] * SKETCH_SIZE
@@ -158,8 +179,9 @@ class Weights:
 def _is_readable(tensor: torch.Tensor) -> bool:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return False
-    is_dense = tensor.layout is torch.strided
-    return tensor_info.is_dtensor(tensor) or not is_dense or tensor_info.storage_of(tensor)[1] > 0
+    if tensor_info.is_dtensor(tensor) or tensor.layout is not torch.strided:
+        return True
+    return tensor_info.storage_of(tensor)[1] > 0
 
 
 def _joined(path: str, attribute: str) -> str:
