@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from gradsan._torch import custom_functions, functions, hiding, nodes, randomness, tensor_info
-from gradsan.compare.recording import executions
+from gradsan.compare.recording import executions, op_names
 from gradsan.compare.recording.executions import Execution, sums_of, tensors_in
 from gradsan.compare.recording.weights import precision_of
 from gradsan.model.recording import FLOAT32, Draw
@@ -22,22 +22,6 @@ MOST_OPS = 100_000
 _COST_OF_AN_OP = 20_000
 """In elements that could be summed up in the same time."""
 _TF32 = 2.0**-10
-_DROPPING = ("dropout", "attention", "lstm", "gru", "rnn_")
-_DRAWING = ("rand", "bernoulli", "normal", "uniform_", "exponential_", "multinomial")
-_TAKING_ONLY_A_FORM = (
-    "empty_like",
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "new_empty",
-    "new_zeros",
-    "new_ones",
-)
-_GATHERS = ("all_gather", "all_gather_into_tensor", "all_reduce", "__setitem__")
-"""Ops that give no result, and write into their first argument."""
-_IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
-_HARMLESS_WRITES = ("zero_", "_foreach_zero_", "detach_", "requires_grad_", _UNSCALING)
 
 
 class Listener(Protocol):
@@ -116,7 +100,7 @@ class Tracer:
                 self._listener.before_use(name, operands)
                 takes_gradient = any(operand.requires_grad for operand in operands)
                 generator = None
-                if operands and any(word in name for word in _DROPPING):
+                if operands and op_names.may_drop_out(name):
                     generator = randomness.generator_checksum(operands[0].device)
                 return _Call(arguments, operands, takes_gradient, generator)
         except Exception:
@@ -126,7 +110,7 @@ class Tracer:
     def after(self, name: str, token: _Call, result: Any, frame: FrameType) -> None:
         try:
             with hiding.unobserved(), torch.no_grad():
-                results = tensors_in(token.arguments[:1] if name in _GATHERS else [result])
+                results = tensors_in(token.arguments[:1] if name in op_names.GATHERS else [result])
                 self._note_randomness(name, token, results, frame)
                 if self.gradient_owners or name == "grad=":
                     self._note_writes(name, token, frame)
@@ -171,7 +155,7 @@ class Tracer:
         self, name: str, call: _Call, results: list[torch.Tensor], frame: FrameType
     ) -> Execution | None:
         results = [result for result in results if self._is_activation(result)]
-        if not results or name in _TAKING_ONLY_A_FORM or self._ops > MOST_OPS:
+        if not results or name in op_names.TAKING_ONLY_A_FORM or self._ops > MOST_OPS:
             return None
         execution = self._execution_of(name, call, frame)
         if execution is None:
@@ -294,7 +278,7 @@ class Tracer:
         leaves = []
         if name == "grad=" and len(call.operands) > 1:  # and not `.grad = None`
             leaves.append(call.operands[0])
-        elif _writes_in_place(name):
+        elif op_names.writes_in_place(name):
             for written in tensors_in(call.arguments[:1]):
                 memory = tensor_info.storage_of(written)[0]
                 if memory in self.gradient_owners:
@@ -309,13 +293,7 @@ def _is_written_view(tensor: torch.Tensor) -> bool:
 
 
 def _is_visible_draw(name: str, result: torch.Tensor) -> bool:
-    return name.lstrip("_").startswith(_DRAWING) and tensor_info.has_plain_data(result)
-
-
-def _writes_in_place(name: str) -> bool:
-    if name in _IN_PLACE_OPERATORS or name in _GATHERS:
-        return True
-    return name.endswith("_") and not name.endswith("__") and name not in _HARMLESS_WRITES
+    return op_names.draws_random_numbers(name) and tensor_info.has_plain_data(result)
 
 
 def _note_data(execution: Execution, data: torch.Tensor) -> None:
