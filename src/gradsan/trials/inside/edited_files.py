@@ -16,27 +16,22 @@ def install(replacements: dict[str, str]) -> None:
     """`replacements` gives, for the real path of a file, the file that has its new contents."""
     for path, stand_in in replacements.items():
         with open(stand_in, "rb") as file:
-            files.overlay[path] = data = file.read()
-        linecache.cache[path] = (
-            len(data),
-            None,
-            decode_source(data).splitlines(keepends=True),
-            path,
-        )
-    get_code, open_code = SourceFileLoader.get_code, io.open_code
+            data = file.read()
+        files.overlay[path] = data
+        lines = decode_source(data).splitlines(keepends=True)
+        linecache.cache[path] = len(data), None, lines, path
+    get_code = SourceFileLoader.get_code
+    open_code = io.open_code
 
     def get_patched_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         data = files.overlay.get(os.path.realpath(loader.path))
+        if data is None:
+            return get_code(loader, name)
         # Compiled here, so that no cached bytecode is read or written for it.
-        return (
-            get_code(loader, name)
-            if data is None
-            else compile(data, loader.path, "exec", dont_inherit=True)
-        )
+        return compile(data, loader.path, "exec", dont_inherit=True)
 
-    def open_patched_code(
-        path: str,
-    ) -> IO[bytes]:  # runpy reads a spawned worker's script through this
+    def open_patched_code(path: str) -> IO[bytes]:
+        """runpy reads a spawned worker's script through this."""
         data = files.overlay.get(os.path.realpath(path))
         return open_code(path) if data is None else io.BytesIO(data)
 
@@ -47,7 +42,7 @@ def install(replacements: dict[str, str]) -> None:
 
 
 def _restart() -> None:
-    """The interpreter reads its script past every hook, so another module is run in the script's place."""
+    """The interpreter reads its script past every hook, so a module is run in its place."""
     command = [
         sys.executable,
         *sys.orig_argv[1 : -len(sys.argv)],

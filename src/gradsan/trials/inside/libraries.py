@@ -23,16 +23,15 @@ def install(shadow: Shadow) -> None:
         _redirect(torch.jit, "load", 0, "f", shadow.to_read)
 
     def in_safetensors(safetensors: ModuleType) -> None:
-        _redirect(
-            safetensors, "serialize_file", 1, "filename", shadow.to_link
-        )  # it renames a new file onto the old
+        # It renames a new file onto the old one.
+        _redirect(safetensors, "serialize_file", 1, "filename", shadow.to_link)
         _redirect(safetensors, "safe_open", 0, "filename", shadow.to_read)
 
     def in_sqlite(sqlite: ModuleType) -> None:
         _redirect(sqlite, "connect", 0, "database", lambda name: _database(shadow, name))
 
     def keep_cache_folder(_: ModuleType) -> None:
-        """The program may have named another, in which a compiler would not find what Python wrote."""
+        """In a folder that the program names, a compiler would not find what Python wrote."""
         os.environ[_COMPILER_CACHE] = cache_folder
 
     cache_folder = os.path.join(shadow.own_folder, "tmp", _COMPILER_CACHE.lower())
@@ -51,11 +50,12 @@ def _redirect(
         return locate(os.fsdecode(value)) if isinstance(value, str | bytes | os.PathLike) else value
 
     def call(*arguments: Any, **options: Any) -> Any:
-        given = [located(value) if i == position else value for i, value in enumerate(arguments)]
-        return original(
-            *given,
-            **{key: located(value) if key == keyword else value for key, value in options.items()},
-        )
+        given = list(arguments)
+        if position < len(given):
+            given[position] = located(given[position])
+        if keyword in options:
+            options[keyword] = located(options[keyword])
+        return original(*given, **options)
 
     setattr(owner, name, call)
 
@@ -67,10 +67,10 @@ def _database(shadow: Shadow, name: str) -> str:
         return name
     copy = shadow.to_write(path)
     for suffix in ("-wal", "-journal"):  # they may hold its latest changes
-        if (
-            os.path.exists(path + suffix)
-            and (companion := shadow.to_write(path + suffix)) != copy + suffix
-        ):
+        if not os.path.exists(path + suffix):
+            continue
+        companion = shadow.to_write(path + suffix)
+        if companion != copy + suffix:
             os.replace(companion, copy + suffix)
             os.unlink(path + suffix)
     return f"file:{quote(copy)}?{address.query}" if address else copy

@@ -1,4 +1,4 @@
-"""Notes the hosts that a trial fails to look up. Its supervisor sees only the address of the name server."""
+"""Notes the hosts that a trial fails to look up. The supervisor sees only the name server."""
 
 import functools
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Imports a project's modules from a copy of it, also when an editable install or PYTHONPATH leads to the original."""
+"""Imports a project from a copy, even if an editable install or PYTHONPATH names the original."""
 
 import importlib.util
 import os
@@ -28,21 +28,22 @@ class _Finder:
         sys.path[:] = [self.moved(entry) if os.path.isabs(entry) else entry for entry in sys.path]
         if PathFinder.find_spec(name):
             return None
-        # Some editable installs are import hooks, which know the package's folder.
-        finders = [
-            finder
-            for finder in sys.meta_path
-            if finder is not self and hasattr(finder, "find_spec")
-        ]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if (
-            spec is None
-            or not spec.has_location
-            or spec.origin is None
-            or self.moved(spec.origin) == spec.origin
-        ):
+        spec = self._ask_other_finders(name)
+        if spec is None or not spec.has_location or spec.origin is None:
             return spec
-        return importlib.util.spec_from_file_location(name, self.moved(spec.origin))
+        origin = self.moved(spec.origin)
+        if origin == spec.origin:
+            return spec
+        return importlib.util.spec_from_file_location(name, origin)
+
+    def _ask_other_finders(self, name: str) -> ModuleSpec | None:
+        """Some editable installs are import hooks, which know the package's folder."""
+        for finder in list(sys.meta_path):
+            if finder is not self and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, None)
+                if spec:
+                    return spec
+        return None
 
 
 def install(original: str, copy: str) -> None:

@@ -13,7 +13,7 @@ _ORIGINALS = ("posix", "nt", "_io", "gradsan.trials.inside.shadow")
 
 
 class _Replacement(functools.partial[Any]):
-    """Like a built-in function, it does not turn into a method in a class, and it is pickled by its name."""
+    """Acts as a built-in function: it is no method in a class, and it is pickled by its name."""
 
     __name__: str
 
@@ -25,10 +25,15 @@ class _Replacement(functools.partial[Any]):
 
 
 def rebind(home: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
-    """bz2 and tarfile take `open` when they are imported. In Python 3.10, pathlib takes all that it needs."""
+    """Replaces the functions in `home`, and wherever a module has already taken them.
+
+    bz2 and tarfile take `open` when they are imported. In Python 3.10, pathlib takes all that it
+    needs.
+    """
     by_identity = {}
     for name, function in functions.items():
-        original, replacement = getattr(home, name), _Replacement(function)
+        original = getattr(home, name)
+        replacement = _Replacement(function)
         functools.update_wrapper(replacement, original)
         replacement.__module__ = home.__name__
         by_identity[id(original)] = replacement

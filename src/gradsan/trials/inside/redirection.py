@@ -1,4 +1,4 @@
-"""The layer that works everywhere: Python's functions for files are sent to the shadow of each path."""
+"""Sends Python's functions for files to the shadow of each path. This works on every system."""
 
 import errno
 import functools
@@ -70,9 +70,16 @@ def _refuse(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
 
 
+def _is_real_folder(path: str) -> bool:
+    """A link to a folder does not count."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
 class _Files:
     def __init__(self, shadow: Shadow) -> None:
-        self.shadow, self.real, self.real_open = shadow, dict(vars(os)), io.open
+        self.shadow = shadow
+        self.real = dict(vars(os))
+        self.real_open = io.open
         self.opened: dict[int, str] = {}
         """The path that each descriptor from os.open() was asked for by."""
         physical, seen = json.loads(os.environ.get(_WORKING_DIRECTORY, "[null, null]"))
@@ -88,6 +95,10 @@ class _Files:
         return os.path.join(
             self.shadow.working_directory if folder is None else self.opened[folder], path
         )
+
+    def folder(self, given: Any) -> str:
+        """For the functions that take a folder by its path or by its descriptor."""
+        return self.path(".", given) if isinstance(given, int) else self.path(given)
 
     def to_read(self, path: str, follow: bool) -> str:
         return self.shadow.to_read(path, follow=follow)
@@ -109,27 +120,27 @@ class _Files:
         ) -> Any:
             if isinstance(path, int) or path == "":
                 return function(path, *arguments, **options)
-            found = locate(
-                self.path("." if path is None else path, dir_fd),
-                options.get("follow_symlinks", True),
-            )
+            whole = self.path("." if path is None else path, dir_fd)
+            target = locate(whole, options.get("follow_symlinks", True))
             return function(
-                os.fsencode(found) if isinstance(path, bytes) else found, *arguments, **options
+                os.fsencode(target) if isinstance(path, bytes) else target, *arguments, **options
             )
 
         return call
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        path, follow = self.path(path, dir_fd), not flags & getattr(os, "O_NOFOLLOW", 0)
-        if _NAMELESS and flags & _NAMELESS == _NAMELESS and os.path.normpath(path) == "/dev/shm":
-            found = path  # it has to be in memory, and leaves no entry
+        path = self.path(path, dir_fd)
+        follow = not flags & getattr(os, "O_NOFOLLOW", 0)
+        is_nameless = _NAMELESS and flags & _NAMELESS == _NAMELESS
+        if is_nameless and os.path.normpath(path) == "/dev/shm":
+            target = path  # it has to be in memory, and leaves no entry
         elif flags & os.O_EXCL and flags & os.O_CREAT:
-            found = self.to_make(path)
+            target = self.to_make(path)
         elif flags & _WRITE_FLAGS:
-            found = self.shadow.to_write(path, keep=not flags & os.O_TRUNC, follow=follow)
+            target = self.shadow.to_write(path, keep=not flags & os.O_TRUNC, follow=follow)
         else:
-            found = self.shadow.to_read(path, follow=follow)
-        descriptor: int = self.real["open"](found, flags, mode)
+            target = self.shadow.to_read(path, follow=follow)
+        descriptor: int = self.real["open"](target, flags, mode)
         self.opened[descriptor] = path
         return descriptor
 
@@ -139,26 +150,23 @@ class _Files:
         return self.real_open(file, *arguments, **options)
 
     def listdir(self, path: Any = None) -> list[Any]:
-        folder = (
-            self.path(".", path)
-            if isinstance(path, int)
-            else self.path("." if path is None else path)
-        )
-        names = self.shadow.names_in(folder)
+        names = self.shadow.names_in(self.folder("." if path is None else path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def scandir(self, path: Any = ".") -> "_Listing":
-        folder = self.path(".", path) if isinstance(path, int) else path
-        return _Listing(folder, "" if isinstance(path, int) else os.fspath(path))
+        if isinstance(path, int):
+            return _Listing(self.folder(path), "")
+        return _Listing(path, os.fspath(path))
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         path = self.path(path, dir_fd)
-        if os.path.isdir(path) and not os.path.islink(path):
+        if _is_real_folder(path):
             raise _refuse(errno.EISDIR, path)
         self.real["unlink"](self.shadow.to_link(path))
 
     def rmdir(self, path: Any, *, dir_fd: int | None = None) -> None:
-        if os.listdir(path := self.path(path, dir_fd)):
+        path = self.path(path, dir_fd)
+        if os.listdir(path):
             raise _refuse(errno.ENOTEMPTY, path)
         entry = self.shadow.to_link(path)
         try:
@@ -169,13 +177,10 @@ class _Files:
     def rename(
         self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
-        source, target = self.path(src, src_dir_fd), self.path(dst, dst_dir_fd)
-        os.lstat(source)
-        if (
-            os.path.isdir(target)
-            and not os.path.islink(target)
-            and not os.path.samefile(source, target)
-        ):
+        source = self.path(src, src_dir_fd)
+        target = self.path(dst, dst_dir_fd)
+        os.lstat(source)  # raises if it is missing
+        if _is_real_folder(target) and not os.path.samefile(source, target):
             if not os.path.isdir(source):
                 raise _refuse(errno.EISDIR, target)
             self.rmdir(target)
@@ -201,8 +206,8 @@ class _Files:
         )
 
     def chdir(self, path: Any) -> None:
-        seen = os.path.realpath(self.path(".", path) if isinstance(path, int) else self.path(path))
-        os.listdir(seen)
+        seen = os.path.realpath(self.folder(path))
+        os.listdir(seen)  # raises unless it is a folder
         try:
             self.real["chdir"](seen)  # so that C code still finds the files that were there before
         except OSError:
@@ -218,11 +223,9 @@ class _Entry(os.PathLike[Any]):
     """As os.DirEntry, which cannot be made from Python."""
 
     def __init__(self, folder: Any, prefix: Any, name: Any) -> None:
-        self.name, self.path, self._whole = (
-            name,
-            os.path.join(prefix, name),
-            os.path.join(folder, name),
-        )
+        self.name = name
+        self.path = os.path.join(prefix, name)
+        self._whole = os.path.join(folder, name)
 
     def __fspath__(self) -> Any:
         return self.path

@@ -1,4 +1,4 @@
-"""An overlay that was mounted without privileges refuses to rename a folder that was there before."""
+"""An overlay mounted without privileges refuses to rename a folder that was there before it."""
 
 import errno
 import os

@@ -10,16 +10,17 @@ from gradsan.trials.inside.lookups import note_failures
 
 
 def prepare(given: dict[str, Any]) -> None:
-    if replacements := given.get("trial", {}).get("replacements"):
+    replacements = given.get("trial", {}).get("replacements")
+    if replacements:
         edited_files.install(replacements)
     for original, copy in given.get("moved", {}).items():
         moved_modules.install(original, copy)
-    if lookups := given["lookups"]:
-        note_failures(lookups)
-    if shadow := given["shadow"]:
+    if given["lookups"]:
+        note_failures(given["lookups"])
+    if given["shadow"]:
         from gradsan.trials.inside import redirection
 
-        redirection.install(**shadow)
+        redirection.install(**given["shadow"])
     else:
         from gradsan.trials.inside import renaming
 
@@ -32,7 +33,8 @@ def _seed() -> None:
 
     def seed_numpy(numpy_random: ModuleType) -> None:
         numpy_random.seed(0)
-        make, seeds = numpy_random.default_rng, random.Random(0)
+        make = numpy_random.default_rng
+        seeds = random.Random(0)
 
         def default_rng(seed: object = None) -> object:
             return make(seeds.getrandbits(64) if seed is None else seed)

@@ -1,4 +1,4 @@
-"""In the trial of a fix: what each backward call sends to each parameter, and what each update follows."""
+"""Measures, in the trial of a fix, the gradients that each backward call and update has."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,9 @@ class Measuring:
     def __init__(
         self, recorder: Recorder, fault: Callable[[str], None], snapshots: Snapshots
     ) -> None:
-        self.recorder, self.history, self.fault = recorder, recorder.history, fault
+        self.recorder = recorder
+        self.history = recorder.history
+        self.fault = fault
         self.snapshots = snapshots
         self.measures: list[Measure] = []
         self.updates = 0
@@ -36,31 +38,36 @@ class Measuring:
         self._counts: dict[int, int] = {}
 
     def install(self, undo: ExitStack) -> None:
-        """Before the recorder, so that a call has its step when it gets here."""
+        """Must come before the recorder's, so that a call has its step when it gets here."""
         compiler.hide(Measuring.backward_begins, Measuring.backward_ends)
         calls.observe_backward(self, undo)
         optimizers.observe(self, undo)
         scaling.observe_steps(self._scaler_steps, undo)
 
     def keys(self, leaves: Iterable[torch.Tensor]) -> list[str]:
-        """A parameter is known by when it was made; another leaf by its place in an optimizer, or by its values."""
-        held = self.recorder.optimizers.held()
-        places = {
-            id(leaf): f"held {number}.{i}" for number in held for i, leaf in enumerate(held[number])
-        }
+        """A name for each leaf that is the same in another run of the program."""
+        positions = {}
+        for number, held in self.recorder.optimizers.held().items():
+            for i, leaf in enumerate(held):
+                positions[id(leaf)] = f"held {number}.{i}"
+        return [self._key(leaf, positions.get(id(leaf))) for leaf in leaves]
 
-        def key(leaf: torch.Tensor) -> str:
-            if leaf.requires_grad and (isinstance(leaf, Parameter) or id(leaf) in places):
-                self.snapshots.trained.add(id(leaf))
-            if isinstance(leaf, Parameter) and (made := self.history.parameters.get(id(leaf))):
-                return f"parameter {made.number}"
-            return places.get(id(leaf)) or f"leaf {tuple(leaf.shape)} {sum(sketch(leaf).sums):.4g}"
-
-        return list(map(key, leaves))
+    def _key(self, leaf: torch.Tensor, position: str | None) -> str:
+        """By when a parameter was made, else by its position in an optimizer, else by values."""
+        is_parameter = isinstance(leaf, Parameter)
+        if leaf.requires_grad and (is_parameter or position):
+            self.snapshots.trained.add(id(leaf))
+        made = self.history.parameters.get(id(leaf))
+        if is_parameter and made:
+            return f"parameter {made.number}"
+        if position:
+            return position
+        return f"leaf {tuple(leaf.shape)} {sum(sketch(leaf).sums):.4g}"
 
     def _begin(self, what: str) -> Measure | None:
         step = max(self.history.step, 1)
-        if (step > FIRST_STEPS and step % STRIDE) or not self.recorder.sampler.threads.is_single:
+        is_sampled = step <= FIRST_STEPS or step % STRIDE == 0
+        if not is_sampled or not self.recorder.sampler.threads.is_single:
             return None
         self._counts[step] = self._counts.get(step, 0) + 1
         return Measure(step, what) if self._counts[step] <= _MOST_IN_A_STEP else None
@@ -76,49 +83,57 @@ class Measuring:
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
         if compiler.is_tracing() or not self.recorder.active:
             return None
-        request, hooks = calls.request(*arguments, **options), ExitStack()
+        request = calls.request(*arguments, **options)
+        hooks = ExitStack()
         self._depth += 1
         with self._looking():
             if self._depth == 1:
-                self.snapshots.call_begins(self.history.step, partial(_loss, request))
-                self._open = self._begin("backward" if request.accumulates else "grad")
-            if measure := self._open:
-                if self._depth == 1:
-                    measure.loss = _loss(request)
-                    measure.scaled = self.history.calls[-1].is_scaled
-                graph = _walk(request)
-                for node in graph:
-                    if node.name() == "ToCopyBackward0":
-                        hooks.callback(
-                            node.register_prehook(partial(self._note_cast, measure)).remove
-                        )
-                sinks = [
-                    node for node in graph if type(node) is ACCUMULATE_GRAD and request.accumulates
-                ]
-                for sink, key in zip(
-                    sinks, self.keys(sink.variable for sink in sinks), strict=True
-                ):
-                    hooks.callback(
-                        sink.register_prehook(partial(self._receive, measure, key)).remove
-                    )
+                self._outermost_call_begins(request)
+            if self._open:
+                self._add_hooks(request, self._open, hooks)
         return request, hooks
 
+    def _outermost_call_begins(self, request: calls.Request) -> None:
+        self.snapshots.call_begins(self.history.step, partial(_loss, request))
+        self._open = self._begin("backward" if request.accumulates else "grad")
+        if self._open:
+            self._open.loss = _loss(request)
+            self._open.scaled = self.history.calls[-1].is_scaled
+
+    def _add_hooks(self, request: calls.Request, measure: Measure, hooks: ExitStack) -> None:
+        graph = _walk(request)
+        for node in graph:
+            if node.name() == "ToCopyBackward0":
+                handle = node.register_prehook(partial(self._note_cast, measure))
+                hooks.callback(handle.remove)
+        sinks = _leaf_nodes(graph) if request.accumulates else []
+        keys = self.keys(sink.variable for sink in sinks)
+        for sink, key in zip(sinks, keys, strict=True):
+            handle = sink.register_prehook(partial(self._receive, measure, key))
+            hooks.callback(handle.remove)
+
     def _note_cast(self, measure: Measure, gradients: tuple[torch.Tensor | None, ...]) -> None:
-        """Under autocast, only the casts show half precision. Before torch 2.5 a node does not tell its dtype."""
+        """Under autocast, only the casts show half precision.
+
+        The gradient is asked, since a node does not tell its dtype before torch 2.5.
+        """
         with self._looking():
-            if (gradient := gradients[0]) is not None:
-                measure.coarse |= is_coarse(gradient)
+            if gradients[0] is not None and is_coarse(gradients[0]):
+                measure.coarse = True
 
     def _receive(
         self, measure: Measure, key: str, gradients: tuple[torch.Tensor | None, ...]
     ) -> None:
         with self._looking():
-            if (gradient := gradients[0]) is not None:
-                new = sketch(gradient)
-                measure.gradients[key] = (
-                    measure.gradients[key] + new if key in measure.gradients else new
-                )
-                measure.coarse |= is_coarse(gradient)
+            gradient = gradients[0]
+            if gradient is None:
+                return
+            total = sketch(gradient)
+            if key in measure.gradients:
+                total = measure.gradients[key] + total
+            measure.gradients[key] = total
+            if is_coarse(gradient):
+                measure.coarse = True
 
     def backward_ends(self, token: Any, result: Any, error: BaseException | None) -> None:
         if token is None:
@@ -128,29 +143,34 @@ class Measuring:
         self._depth -= 1
         if self._depth:
             return
-        measure, self._open = self._open, None
+        measure = self._open
+        self._open = None
         with self._looking():
             if error is not None:
-                wanted = request.inputs or [
-                    node.variable for node in _walk(request) if type(node) is ACCUMULATE_GRAD
-                ]
-                keys = self.keys(
-                    one for one in wanted if isinstance(one, Parameter) or not request.inputs
-                )
-                loss = measure.loss if measure else None
-                measure = Measure(self.history.step, "failed", dict.fromkeys(keys, Sketch()), loss)
+                measure = self._failure(request, measure)
             elif measure and not request.accumulates:
-                pairs = [
-                    pair
-                    for pair in zip(request.inputs, result, strict=True)
-                    if isinstance(pair[0], Parameter)
-                ]
-                for key, (_, gradient) in zip(
-                    self.keys(leaf for leaf, _ in pairs), pairs, strict=True
-                ):
-                    self._receive(measure, key, (gradient,))
+                self._receive_returned(measure, request, result)
             if measure:
                 self.measures.append(measure)
+
+    def _failure(self, request: calls.Request, begun: Measure | None) -> Measure:
+        """Stands for a call that raised. It lists the leaves that were to get a gradient."""
+        if request.inputs:
+            keys = self.keys(leaf for leaf in request.inputs if isinstance(leaf, Parameter))
+        else:
+            keys = self.keys(node.variable for node in _leaf_nodes(_walk(request)))
+        loss = begun.loss if begun else None
+        return Measure(self.history.step, "failed", dict.fromkeys(keys, Sketch()), loss)
+
+    def _receive_returned(self, measure: Measure, request: calls.Request, result: Any) -> None:
+        parameters = []
+        gradients = []
+        for leaf, gradient in zip(request.inputs, result, strict=True):
+            if isinstance(leaf, Parameter):
+                parameters.append(leaf)
+                gradients.append(gradient)
+        for key, gradient in zip(self.keys(parameters), gradients, strict=True):
+            self._receive(measure, key, (gradient,))
 
     def optimizer_built(self, optimizer: Optimizer) -> None:
         pass
@@ -160,7 +180,7 @@ class Measuring:
 
     @contextmanager
     def _scaler_steps(self, optimizer: Optimizer) -> Iterator[None]:
-        """After an overflow a GradScaler skips the step. The program asked for it all the same, so it counts."""
+        """After an overflow a GradScaler skips the step. It counts, as the program asked for it."""
         updates = self.updates
         yield
         if self.updates == updates and isinstance(optimizer, Optimizer):
@@ -169,20 +189,27 @@ class Measuring:
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self.updates += 1
         self.snapshots.updated()
-        if measure := self._begin("update"):
-            with self._looking():
-                measure.held = self.keys(parameters := parameters_of(optimizer))
-                for key, parameter in zip(measure.held, parameters, strict=True):
-                    self._receive(measure, key, (parameter.grad if parameter.is_leaf else None,))
-                self.measures.append(measure)
+        measure = self._begin("update")
+        if measure is None:
+            return
+        with self._looking():
+            parameters = parameters_of(optimizer)
+            measure.held = self.keys(parameters)
+            for key, parameter in zip(measure.held, parameters, strict=True):
+                if parameter.is_leaf:
+                    self._receive(measure, key, (parameter.grad,))
+            self.measures.append(measure)
 
 
 def _loss(request: calls.Request) -> float:
-    return float(
-        sum(sum(sketch(one).sums) for one in request.outputs if isinstance(one, torch.Tensor))
-    )
+    tensors = [output for output in request.outputs if isinstance(output, torch.Tensor)]
+    return float(sum(sum(sketch(tensor).sums) for tensor in tensors))
 
 
 def _walk(request: calls.Request) -> list[LiveNode]:
-    roots = [node for node in map(nodes.node_of, request.outputs) if node is not None]
-    return list(nodes.walk(roots, MOST_NODES) or ())
+    """Empty if the graph is too large."""
+    return list(nodes.walk(nodes.nodes_of(request.outputs), MOST_NODES) or ())
+
+
+def _leaf_nodes(graph: list[LiveNode]) -> list[LiveNode]:
+    return [node for node in graph if type(node) is ACCUMULATE_GRAD]

@@ -1,4 +1,4 @@
-"""In the trial of a fix: tells the launcher what was measured, and stops the program once the check is decided."""
+"""Tells the launcher what the trial of a fix measured, and stops it once the check is decided."""
 
 import os
 import time
@@ -25,6 +25,7 @@ from gradsan.trials.measuring.gradients import Measuring
 from gradsan.trials.measuring.snapshots import Snapshots
 
 _MOST_SEARCHES = 3
+_WAIT_SECONDS = 10
 
 
 def helper_for(settings: dict[str, Any], log: FindingLog, rank: Callable[[], int]) -> "Trial":
@@ -32,18 +33,24 @@ def helper_for(settings: dict[str, Any], log: FindingLog, rank: Callable[[], int
 
 
 class Trial(Detector):
-    kind, needs, every_call = "the trial's progress", (Failure, ParameterMade), True
+    kind = "the trial's progress"
+    needs = (Failure, ParameterMade)
+    every_call = True
 
     def __init__(self, orders: Orders, log: FindingLog, rank: Callable[[], int]) -> None:
-        self.orders, self.log, self.rank = orders, log, rank
+        self.orders = orders
+        self.log = log
+        self.rank = rank
         self.names: dict[str, str] = {}
         self.enough_since: float | None = None
         self.told = 0.0
-        self.last_rank = self.searches = self.optimizers_named = 0
+        self.last_rank = 0
+        self.searches = 0
+        self.optimizers_named = 0
         self._undo = ExitStack()
 
     def join(self, session: Session) -> None:
-        """Before the session starts."""
+        """Must be called before the session starts."""
         self.session = session
         self.snapshots = Snapshots(session.recorder, session.fault)
         self.measuring = Measuring(session.recorder, session.fault, self.snapshots)
@@ -57,9 +64,8 @@ class Trial(Detector):
         if not call.nested and self._is_decided(call.step):
             self.session.conclude("cut short")
             self._tell(stopped=True)
-            time.sleep(
-                10
-            )  # the launcher ends all processes together, so that no parent goes on to its last lines
+            # The launcher ends all processes together, so that no parent runs its last lines.
+            time.sleep(_WAIT_SECONDS)
             os._exit(0)
         self._name_parameters(seen)
         if self.measuring.measures or self.snapshots.taken or time.monotonic() > self.told + 1:
@@ -81,34 +87,41 @@ class Trial(Detector):
         if self.orders.retains_everything:
             return step > self.orders.as_far_as
         if past is None:
-            found = [finding.step for finding in self.log.standing() if finding.step]
-            if not found:
+            steps = [finding.step for finding in self.log.standing() if finding.step]
+            if not steps:
                 return step > self.orders.most_steps
-            past = min(found)
+            past = min(steps)
         if step <= past + NEEDED_STEPS:
             return False
-        self.enough_since = self.enough_since or time.monotonic()
+        if self.enough_since is None:
+            self.enough_since = time.monotonic()
         waited = time.monotonic() - self.enough_since
         is_far = step > past + WANTED_STEPS and step > self.orders.as_far_as
         return waited > (GRACE_SECONDS if is_far else QUICK_SECONDS)
 
     def _name_parameters(self, seen: Context) -> None:
-        if len(seen.history.optimizers) > self.optimizers_named and self.searches < _MOST_SEARCHES:
-            self.searches, self.optimizers_named = self.searches + 1, len(seen.history.optimizers)
-            leaves = [
-                leaf for held in self.session.recorder.optimizers.held().values() for leaf in held
-            ]
-            places = seen.places(set(map(id, leaves))) or {}
-            for key, leaf in zip(self.measuring.keys(leaves), leaves, strict=True):
-                if id(leaf) in places:
-                    self.names[key] = str(places[id(leaf)].holder)
+        optimizers = len(seen.history.optimizers)
+        if optimizers <= self.optimizers_named or self.searches >= _MOST_SEARCHES:
+            return
+        self.searches += 1
+        self.optimizers_named = optimizers
+        leaves = []
+        for held in self.session.recorder.optimizers.held().values():
+            leaves += held
+        places = seen.places(set(map(id, leaves))) or {}
+        for key, leaf in zip(self.measuring.keys(leaves), leaves, strict=True):
+            if id(leaf) in places:
+                self.names[key] = str(places[id(leaf)].holder)
 
     def _tell(self, *, stopped: bool = False) -> None:
-        self.told, measuring = time.monotonic(), self.measuring
+        self.told = time.monotonic()
+        measuring = self.measuring
         step = self.session.history.step
         progress = Progress(
             step, measuring.updates, self.last_rank, stopped, self.names, measuring.measures
         )
         progress.snapshots = self.snapshots.taken
-        self.names, measuring.measures, self.snapshots.taken = {}, [], []
+        self.names = {}
+        measuring.measures = []
+        self.snapshots.taken = []
         self.log.publish("trial", progress=encode(progress))

@@ -20,8 +20,9 @@ from gradsan.trials.measuring import values
 _STEPS = (1, 2, 3, 5, 10, 20)
 """And one in each stride. Most harm to state lasts, so a few looks find it."""
 _SPARE_SECONDS = 0.25
-"""Until this is spent, every step is looked at: a small program then also shows harm that is overwritten later."""
-_MOST_UPDATES_IN_A_STEP, _MOST_OUTPUTS = 4, 40
+"""Until this is spent, every step is looked at, which shows harm that is overwritten later."""
+_MOST_UPDATES_IN_A_STEP = 4
+_MOST_OUTPUTS = 40
 
 
 def _is_sampled(step: int) -> bool:
@@ -30,18 +31,21 @@ def _is_sampled(step: int) -> bool:
 
 class Snapshots:
     def __init__(self, recorder: Recorder, fault: Callable[[str], None]) -> None:
-        self.recorder, self.fault = recorder, fault
+        self.recorder = recorder
+        self.fault = fault
         self.taken: list[Snapshot] = []
         self.trained: set[int] = set()
         """The ids of the leaves that an optimizer holds, or that a gradient has reached."""
-        self._step = self._updates_in_step = 0
-        self._loss = self._seconds = 0.0
+        self._step = 0
+        self._updates_in_step = 0
+        self._loss = 0.0
+        self._seconds = 0.0
         self._is_looking = False
         self._outputs: set[tuple[int, ...]] = set()
         self._at_output: dict[str, Value] = {}
 
     def install(self, undo: ExitStack) -> None:
-        """When the process ends, the variables of main() are gone. So they are read when it prints or saves."""
+        """The variables of main() are gone at exit, so they are read when it prints or saves."""
         replace(undo, torch, "save", self._as_output(torch.save))
         with suppress(AttributeError):  # there is no stream, or it takes no attributes
             replace(undo, sys.stdout, "write", self._as_output(sys.stdout.write))
@@ -50,7 +54,9 @@ class Snapshots:
         self._at_output = {}
         is_first = step > self._step
         if is_first:
-            self._step, self._updates_in_step, self._loss = step, 0, 0.0
+            self._step = step
+            self._updates_in_step = 0
+            self._loss = 0.0
             self._is_looking = _is_sampled(step) or self._seconds < _SPARE_SECONDS
         if self._is_looking:
             self._loss += loss()
@@ -85,7 +91,7 @@ class Snapshots:
         return output
 
     def _note_output(self) -> None:
-        """Only the first from each place, since a loop may print in every step."""
+        """Looks only at the first output from each place, since a loop may print in every step."""
         frames = stacks.users_frames(sys._getframe())  # noqa: SLF001
         place = tuple(map(stacks.place_of, frames))
         is_in_function = any(frame.f_code.co_name != "<module>" for frame in frames)
@@ -94,11 +100,9 @@ class Snapshots:
             self._at_output |= self._values()
 
     def _values(self) -> dict[str, Value]:
-        if (
-            not self.recorder.active
-            or not self.recorder.sampler.threads.is_single
-            or compiler.is_tracing()
-        ):
+        if not self.recorder.active or not self.recorder.sampler.threads.is_single:
+            return {}
+        if compiler.is_tracing():
             return {}
         try:
             with hiding.unobserved():

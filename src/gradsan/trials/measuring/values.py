@@ -16,37 +16,37 @@ from gradsan.model.trial import Sketch, Value
 from gradsan.observe.heap.members import is_a
 from gradsan.observe.weights.sketches import is_coarse, sketch
 from gradsan.trials.measuring import variables
-from gradsan.trials.measuring.variables import Found
+from gradsan.trials.measuring.variables import Reached
 
-_MOST_ELEMENTS, _MOST_IN_AN_OPTIMIZER = 2**22, 2**16
-"""Of a larger tensor an even sample is read. What an optimizer keeps soon shows in the weights."""
+_MOST_ELEMENTS = 2**22
+"""Of a larger tensor, an even sample is read."""
+_MOST_IN_AN_OPTIMIZER = 2**16
+"""A smaller sample does for an optimizer's state, since harm to it soon shows in the weights."""
 
 
 def of_program(frames: list[FrameType], trained: Container[int]) -> dict[str, Value]:
-    """`trained` has the ids of the leaves that are."""
+    """`trained` has the ids of the leaves that are being trained."""
     values = _global_generators()
     held = list(variables.reachable(frames))
-    gradients = _gradients(held)
-    for found in held:
-        if (
-            found.name not in values
-            and id(found.value) not in gradients
-            and (value := _measure(found))
-        ):
-            value.trained = id(found.value) in trained
-            values[found.name] = value
+    # Gradients are compared as they arrive. What is left in one depends on how it is cleared.
+    gradients = _gradients_by_id(held)
+    for reached in held:
+        if reached.name in values or id(reached.value) in gradients:
+            continue
+        value = _measure(reached)
+        if value:
+            value.trained = id(reached.value) in trained
+            values[reached.name] = value
     return values
 
 
-def _gradients(held: list[Found]) -> dict[int, torch.Tensor]:
-    """By id. They are compared as they arrive; what stays in one afterwards depends on how it is cleared."""
+def _gradients_by_id(held: list[Reached]) -> dict[int, torch.Tensor]:
     gradients = {}
-    for found in held:
-        tensor = found.value
-        is_leaf = (
-            is_a(tensor, torch.Tensor) and tensor_info.base_of(tensor) is tensor and tensor.is_leaf
-        )
-        if is_leaf and tensor.grad is not None:
+    for reached in held:
+        tensor = reached.value
+        if not is_a(tensor, torch.Tensor) or tensor_info.base_of(tensor) is not tensor:
+            continue
+        if tensor.is_leaf and tensor.grad is not None:
             gradients[id(tensor.grad)] = tensor.grad
     return gradients
 
@@ -56,7 +56,8 @@ def _global_generators() -> dict[str, Value]:
         "torch": torch.get_rng_state().tolist(),
         "`random`": random.getstate(),
     }
-    if numpy_random := sys.modules.get("numpy.random"):
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
         states["NumPy"] = numpy_random.get_state(legacy=False)
     if torch.cuda.is_initialized() and not tensor_info.is_capturing():
         for i, state in enumerate(torch.cuda.get_rng_state_all()):
@@ -64,25 +65,20 @@ def _global_generators() -> dict[str, Value]:
     return {f"the random generator of {owner}": _digest(state) for owner, state in states.items()}
 
 
-def _measure(found: Found) -> Value | None:
-    value = found.value
+def _measure(reached: Reached) -> Value | None:
+    value = reached.value
     try:
         if is_a(value, torch.Tensor):
-            return _of_tensor(value, found.sort)
+            return _of_tensor(value, reached.sort)
         if variables.is_generator(value):
             return _digest(_state_of(value))
         if variables.is_real_array(value) and value.ndim:
-            return _of_array(value, found.sort)
+            return _of_array(value, reached.sort)
         if variables.is_real_array(value) or type(value) in (int, float, bool):
-            sort = "number" if found.sort == "variable" else found.sort
+            sort = "number" if reached.sort == "variable" else reached.sort
             return Value(sort, Sketch([float(value)], abs(float(value))))
-    except (
-        RuntimeError,
-        TypeError,
-        ValueError,
-        OverflowError,
-    ):  # a form or a dtype that has no plain numbers
-        pass
+    except (RuntimeError, TypeError, ValueError, OverflowError):
+        pass  # a form or a dtype that has no plain numbers
     return None
 
 
@@ -90,9 +86,8 @@ def _of_tensor(tensor: torch.Tensor, sort: str) -> Value | None:
     local = tensor_info.local_values(tensor)
     if local is None or local.is_quantized:
         return None
-    sample = _sample(
-        local.detach(), _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS
-    )
+    most = _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS
+    sample = _sample(local.detach(), most)
     is_rounded = local.is_floating_point() and is_coarse(local)
     return Value(
         sort, _finite_sketch(sample), local.numel(), is_rounded, tensor_info.version(local)
@@ -112,10 +107,11 @@ def _finite_sketch(values: torch.Tensor) -> Sketch:
 
 def _sample(values: Any, most: int) -> Any:
     """A view, so that nothing large is copied."""
-    while (size := math.prod(values.shape)) > most:
+    while math.prod(values.shape) > most:
+        stride = math.ceil(math.prod(values.shape) / most)
         longest = values.shape.index(max(values.shape))
-        every = slice(None, None, math.ceil(size / most))
-        values = values[(*[slice(None)] * longest, every)]
+        whole_dimensions = [slice(None)] * longest
+        values = values[(*whole_dimensions, slice(None, None, stride))]
     return values
 
 

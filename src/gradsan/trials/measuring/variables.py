@@ -28,11 +28,12 @@ from gradsan.observe.heap.members import (
 _MOST_OBJECTS = 5000
 """Apart from modules, optimizers and what those hold directly."""
 _MOST_IN_MODELS = 100_000
-_MOST_ITEMS, _MOST_KEYS = 64, 1024
+_MOST_ITEMS = 64
+_MOST_KEYS = 1024
 _NUMBERS = frozenset(map(id, (int, float)))
 
 
-class Found(NamedTuple):
+class Reached(NamedTuple):
     path: str
     scope: str
     """The function whose variable the path starts at, if it is not a global."""
@@ -44,38 +45,47 @@ class Found(NamedTuple):
     def name(self) -> str:
         return f"`{self.path}` in {self.scope}()" if self.scope else f"`{self.path}`"
 
+    def part(self, suffix: str, sort: str, value: Any) -> "Reached":
+        return Reached(self.path + suffix, self.scope, sort, value)
 
-def reachable(frames: list[FrameType]) -> Iterator[Found]:
-    """Tensors, arrays, numbers and random generators, breadth first. It runs none of the program's code."""
-    in_models: deque[Found] = deque()
+
+def reachable(frames: list[FrameType]) -> Iterator[Reached]:
+    """Tensors, arrays, numbers and generators, breadth first. Runs none of the program's code."""
+    in_models: deque[Reached] = deque()
     others = deque(_roots(frames))
     visited: set[int] = set()
-    left_in_models, left = _MOST_IN_MODELS, _MOST_OBJECTS
-    while (in_models and left_in_models) or (others and left):
+    left_in_models = _MOST_IN_MODELS
+    left = _MOST_OBJECTS
+    while True:
         if in_models and left_in_models:
-            found = in_models.popleft()
+            reached = in_models.popleft()
             left_in_models -= 1
-        else:
-            found = others.popleft()
+        elif others and left:
+            reached = others.popleft()
             left -= 1
-        if _is_value(found.value):
-            yield found
-        elif id(found.value) not in visited:
-            visited.add(id(found.value))
-            for part in _parts(found):
-                is_in_model = part.sort != "variable" or is_a(part.value, Module)
-                (in_models if is_in_model else others).append(part)
+        else:
+            return
+        if _is_value(reached.value):
+            yield reached
+        elif id(reached.value) not in visited:
+            visited.add(id(reached.value))
+            for part in _parts(reached):
+                if part.sort != "variable" or is_a(part.value, Module):
+                    in_models.append(part)
+                else:
+                    others.append(part)
 
 
 def is_generator(value: object) -> bool:
     kinds = [torch.Generator, random.Random]
-    if numpy_random := sys.modules.get("numpy.random"):
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
         kinds += [numpy_random.RandomState, numpy_random.Generator]
     return any(is_a(value, kind) for kind in kinds)
 
 
 def is_real_array(value: Any) -> bool:
-    """Or one of NumPy's scalars."""
+    """NumPy's scalars count too."""
     numpy = sys.modules.get("numpy")
     if numpy is None:
         return False
@@ -92,7 +102,7 @@ def _is_value(value: object) -> bool:
     )
 
 
-def _roots(frames: list[FrameType]) -> Iterator[Found]:
+def _roots(frames: list[FrameType]) -> Iterator[Reached]:
     main = vars(sys.modules["__main__"])
     yield from _variables(main, "", "")
     seen = {id(main)}
@@ -104,13 +114,15 @@ def _roots(frames: list[FrameType]) -> Iterator[Found]:
             yield from _variables(frame.f_globals, f"{frame.f_globals.get('__name__')}.", "")
 
 
-def _variables(namespace: dict[str, Any], prefix: str, scope: str) -> Iterator[Found]:
+def _variables(namespace: dict[str, Any], prefix: str, scope: str) -> Iterator[Reached]:
     for name, value in list(namespace.items()):
-        if type(name) is str and name.isidentifier() and name != "_" and not name.startswith("__"):
-            yield Found(prefix + name, scope, "variable", value)
+        if type(name) is not str or not name.isidentifier():
+            continue
+        if name != "_" and not name.startswith("__"):
+            yield Reached(prefix + name, scope, "variable", value)
 
 
-def _parts(owner: Found) -> list[Found]:
+def _parts(owner: Reached) -> list[Reached]:
     try:
         if is_a(owner.value, Module):
             return list(_parts_of_module(owner))
@@ -119,7 +131,7 @@ def _parts(owner: Found) -> list[Found]:
         return []
 
 
-def _parts_of_module(owner: Found) -> Iterator[Found]:
+def _parts_of_module(owner: Reached) -> Iterator[Reached]:
     held = attributes(owner.value)
     buffers = module_state.buffer_names(held)
     is_users = is_users_class(type(owner.value))
@@ -134,17 +146,17 @@ def _parts_of_module(owner: Found) -> Iterator[Found]:
             sort = "variable"
         else:
             continue
-        yield Found(owner.path + _spelled("attribute", name), owner.scope, sort, item)
+        yield owner.part(_spelled("attribute", name), sort, item)
 
 
-def _parts_of_object(owner: Found) -> Iterator[Found]:
+def _parts_of_object(owner: Reached) -> Iterator[Reached]:
     value = owner.value
     if is_a(value, Optimizer) or is_a(value, LRScheduler):
         yield from _parts_of_optimizer(owner)
         return
     is_container = length(value) > 0
     if is_container and owner.sort == "variable":
-        yield Found(f"len({owner.path})", owner.scope, "variable", length(value))
+        yield Reached(f"len({owner.path})", owner.scope, "variable", length(value))
     # A library's own numbers are counters, times and handles.
     with_numbers = is_container or callable(value) or is_users_class(type(value))
     most = _MOST_KEYS if is_a(value, dict) else _MOST_ITEMS
@@ -152,29 +164,25 @@ def _parts_of_object(owner: Found) -> Iterator[Found]:
         if not _may_matter(item, with_numbers=with_numbers):
             continue
         if access == "variable":  # of a closure or a generator
-            yield Found(str(label), owner.path, owner.sort, item)
+            yield Reached(str(label), owner.path, owner.sort, item)
         elif access != "hidden" and _is_lasting(label):
-            yield Found(owner.path + _spelled(access, label), owner.scope, owner.sort, item)
+            yield owner.part(_spelled(access, label), owner.sort, item)
 
 
-def _parts_of_optimizer(owner: Found) -> Iterator[Found]:
+def _parts_of_optimizer(owner: Reached) -> Iterator[Reached]:
     held = attributes(owner.value)
     if "last_epoch" in held:
-        yield Found(f"{owner.path}.last_epoch", owner.scope, "schedule", held["last_epoch"])
-        yield Found(f"{owner.path}.optimizer", owner.scope, "variable", held.get("optimizer"))
+        yield owner.part(".last_epoch", "schedule", held["last_epoch"])
+        yield owner.part(".optimizer", "variable", held.get("optimizer"))
     states = {id(weight): state for weight, state in dict.items(held.get("state", {}))}
     number = 0
     for i, group in enumerate(held.get("param_groups", ())):
-        settings = {name: setting for name, setting in group.items() if name != "params"}
-        for name, setting in settings.items():
-            yield Found(
-                f"{owner.path}.param_groups[{i}][{name!r}]", owner.scope, "setting", setting
-            )
+        for name, setting in list(group.items()):
+            if name != "params":
+                yield owner.part(f".param_groups[{i}][{name!r}]", "setting", setting)
         for weight in group["params"]:
             for name, item in islice(states.get(id(weight), {}).items(), _MOST_ITEMS):
-                yield Found(
-                    f"{owner.path}.state[{number}][{name!r}]", owner.scope, "optimizer", item
-                )
+                yield owner.part(f".state[{number}][{name!r}]", "optimizer", item)
             number += 1
 
 
@@ -184,7 +192,7 @@ def _may_matter(item: object, *, with_numbers: bool) -> bool:
 
 
 def _is_lasting(label: object) -> bool:
-    """An object as a key, or its id, is another in each run."""
+    """A key that is an object, or an object's id, differs from run to run."""
     return type(label) is str or (type(label) is int and abs(label) < 2**32)
 
 

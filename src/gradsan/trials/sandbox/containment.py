@@ -11,7 +11,7 @@ class Containment:
     """The means by which the operating system holds a trial."""
 
     has_mounts: bool = False
-    """A private view of the file system. Without one, Python's own functions for files are redirected."""
+    """A private view of the file system. Without one, Python's file functions are redirected."""
     has_own_network: bool = False
     has_filter: bool = False
     """Each system call that could reach out of the trial waits for the supervisor's verdict."""
@@ -63,10 +63,11 @@ class Folder:
         return os.path.join(self.path, "outcome.json")
 
     def remove(self) -> None:
-        """Not by TemporaryDirectory: before Python 3.11.8, that changes the mode of what a link points to."""
+        """Avoids TemporaryDirectory, which changes the mode of a link's target before 3.11.8."""
         for above, folders, _ in os.walk(self.path):
             for name in folders:
-                if not os.path.islink(folder := os.path.join(above, name)):
+                folder = os.path.join(above, name)
+                if not os.path.islink(folder):
                     with suppress(OSError):
                         os.chmod(folder, 0o700)  # an overlay leaves some without permissions
         shutil.rmtree(self.path, ignore_errors=True)

@@ -24,7 +24,7 @@ _LOOPBACK_ONLY = dict.fromkeys(
 _COMPILER_FOLDERS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 """A compiler reads what Python wrote there, and would not find a file that was redirected."""
 _LONGEST_TMPDIR = 40
-"""The path of a Unix socket may have about 100 bytes, and multiprocessing adds 32 to TMPDIR for its own."""
+"""The path of a Unix socket may have about 100 bytes, and multiprocessing adds 32 to TMPDIR."""
 
 
 def for_trial(containment: Containment, folder: Folder, cleanup: ExitStack) -> dict[str, str]:

@@ -38,11 +38,12 @@ def kill_marked(folder: str) -> None:
 
 
 def kill_all(child: "subprocess.Popen[bytes] | None") -> None:
-    """Killed, since a handler for SIGTERM often saves a checkpoint."""
+    """Uses SIGKILL, since a handler for SIGTERM often saves a checkpoint."""
     deadline = time.monotonic() + _MOST_SECONDS
-    while (
-        family := descendants()
-    ) and time.monotonic() < deadline:  # one may fork as another is killed
+    while time.monotonic() < deadline:  # one process may fork as another is killed
+        family = descendants()
+        if not family:
+            break
         for process in family:
             with suppress(psutil.Error):
                 process.kill()

@@ -17,8 +17,11 @@ from gradsan.trials.sandbox import processes
 from gradsan.trials.sandbox.containment import Containment, Folder, Outcome, Program
 
 POLL_SECONDS = 0.02
-# It takes the launcher's module path, so that a file such as random.py in the user's folder hides no module.
-_SUPERVISOR = "import sys; sys.path[:] = sys.argv[2:]; from gradsan.trials.sandbox.supervisor import main; main()"
+# It takes the launcher's module path, so that a user's file such as random.py hides no module.
+_SUPERVISOR = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from gradsan.trials.sandbox.supervisor import main; main()"
+)
 
 
 class Sandbox:
@@ -56,7 +59,7 @@ class Sandbox:
 
 @contextmanager
 def opened(containment: Containment) -> Iterator[Sandbox]:
-    """The supervisor cleans up when its pipe closes, which also happens if this process is killed."""
+    """The supervisor cleans up when its pipe closes, as it also does if this process is killed."""
     with ExitStack() as cleanup:
         try:
             folder = Folder(os.path.realpath(tempfile.mkdtemp(prefix="gradsan-")))

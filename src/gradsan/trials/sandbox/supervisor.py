@@ -1,6 +1,7 @@
-"""The process that stands outside a trial: it starts the program, and afterwards removes every trace of it.
+"""The process outside a trial: it starts the program, and afterwards removes every trace of it.
 
-The launcher writes two lines to it: what to run, and then "stop". The end of that input means "clean up".
+The launcher writes two lines to it: what to run, and then "stop". The end of that input means
+"clean up".
 """
 
 import json

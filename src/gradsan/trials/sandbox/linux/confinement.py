@@ -1,8 +1,8 @@
 """Sets up what holds a trial on Linux.
 
-Mounts, the root folder, Landlock and seccomp each belong to a thread and to what it starts. So the supervisor has
-three threads. The main one sees the real files, and cleans up. The second builds the view and answers the filter.
-The third confines itself, and starts the program.
+Mounts, the root folder, Landlock and seccomp each belong to a thread and to what it starts. So the
+supervisor has three threads. The main one sees the real files, and cleans up. The second builds the
+view and answers the filter. The third confines itself, and starts the program.
 """
 
 import signal
@@ -45,10 +45,9 @@ class Confinement:
         return list(self._files.refused)[-_MOST_NAMED:]
 
     def enter_namespaces(self) -> None:
-        """Before the supervisor has threads."""
-        libc.prctl(
-            libc.CHILD_SUBREAPER, 1
-        )  # a daemon that leaves its parent then stays a descendant
+        """Must be called before the supervisor has threads."""
+        # A daemon that leaves its parent then stays a descendant.
+        libc.prctl(libc.CHILD_SUBREAPER, 1)
         if self._containment.has_mounts:
             self._view = View(self._folder, is_privileged=namespaces.enter())
         if self._containment.has_own_network:
@@ -65,7 +64,8 @@ class Confinement:
             seccomp.serve(self._listener.get(), self._rules)
 
     def _choose_rules(self) -> None:
-        view, allows_network = self._view, self._containment.allows_network
+        view = self._view
+        allows_network = self._containment.allows_network
         if view:
             reveal = view.reveal_socket if allows_network else None
             self._network = NetworkRules(self._folder.path, str(view.root), reveal)

@@ -1,4 +1,4 @@
-"""Which files a trial without mounts may change: those in its own folder, and new ones in shared memory."""
+"""A trial without mounts may change files in its own folder, and new ones in shared memory."""
 
 import errno
 import os
@@ -70,14 +70,10 @@ class FileRules:
         rules["openat"] = Rule(
             partial(self._judge_open, _Operand(1, 0), 2), only_if=(2, _WRITE_FLAGS)
         )
-        rules["openat2"] = Rule(
-            lambda _: errno.ENOSYS
-        )  # as on an older kernel, so that callers use openat
-        for name in (
-            "shmget",
-            "semget",
-            "msgget",
-        ):  # what they make would outlive the trial; libraries do without
+        # Refused as on an older kernel, so that callers use openat.
+        rules["openat2"] = Rule(lambda _: errno.ENOSYS)
+        # What these make would outlive the trial. Libraries do without them.
+        for name in ("shmget", "semget", "msgget"):
             rules[name] = Rule(lambda _: errno.ENOSYS)
         rules["bind"] = Rule(self._judge_bind)
         return rules
@@ -103,7 +99,8 @@ class FileRules:
 
     def _judge_open(self, operand: _Operand, flags_at: int, request: Request) -> int:
         flags = request.arguments[flags_at]
-        path, makes = _path_of(operand, request, follows=True), bool(flags & os.O_CREAT)
+        path = _path_of(operand, request, follows=True)
+        makes = bool(flags & os.O_CREAT)
         if makes:
             self._claim_if_new_in_memory(path)
         is_nameless = flags & os.O_TMPFILE == os.O_TMPFILE
@@ -123,7 +120,10 @@ class FileRules:
         return ALLOWED if self._may_change(path, makes=True) else self._refuse(path, makes=True)
 
     def _claim_if_new_in_memory(self, path: str) -> None:
-        """C libraries need real files there. A folder is never made, since another program might come to use it."""
+        """C libraries need real files in shared memory.
+
+        A folder is never made there, since another program might come to use it.
+        """
         if os.path.dirname(path) == _SHARED_MEMORY and not os.path.lexists(path):
             self._made_in_memory.add(path)
 

@@ -1,7 +1,7 @@
 """Keeps other programs from connecting to a trial that has no network of its own.
 
-The trial's TCP sockets send with the highest time to live, and drop every packet that has a lower one.
-Other programs send with the default, which is far lower.
+The trial's TCP sockets send with the highest time to live, and drop every packet that has a lower
+one. Other programs send with the default, which is far lower.
 """
 
 import os
@@ -11,7 +11,8 @@ from gradsan.trials.sandbox.linux.request import Request
 from gradsan.trials.sandbox.linux.seccomp import ALLOWED, Rule, Substitute
 
 _HIGHEST = 255
-_LEAST_TIME_TO_LIVE, _LEAST_HOPS = 21, 73
+_LEAST_TIME_TO_LIVE = 21
+_LEAST_HOPS = 73
 _FLAGS = socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 from gradsan.trials.sandbox.linux import libc
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 _OLDEST_VERSION = 3
 """The first that knows of truncation."""
 _CHANGES = 0x7FF2

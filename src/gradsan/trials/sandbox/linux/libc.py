@@ -4,11 +4,13 @@ import ctypes
 import os
 
 _LIBRARY = ctypes.CDLL(None, use_errno=True)
-PARENT_DEATH_SIGNAL, CHILD_SUBREAPER, NO_NEW_PRIVILEGES = 1, 36, 38
+PARENT_DEATH_SIGNAL = 1
+CHILD_SUBREAPER = 36
+NO_NEW_PRIVILEGES = 38
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
-    wide = [ctypes.c_long(one) if isinstance(one, int) else one for one in arguments]
+    wide = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result: int = getattr(_LIBRARY, function)(*wide)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,6 +1,7 @@
 """A private view of the file system, with an overlay on every mount.
 
-It holds for C code and for child processes of any language. Containers and some distributions forbid it.
+It holds for C code and for child processes of any language. Containers and some distributions
+forbid it.
 """
 
 import errno
@@ -15,7 +16,11 @@ import psutil
 from gradsan.trials.sandbox.containment import Folder
 from gradsan.trials.sandbox.linux import libc, namespaces
 
-_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
+_READ_ONLY = 1
+_REMOUNT = 32
+_BIND = 4096
+_RECURSIVE = 16384
+_PRIVATE = 1 << 18
 _LOCKED_FLAGS = 2 | 4 | 8
 """nosuid, nodev and noexec, which a remount has to repeat."""
 _KERNELS_OWN = ("/proc", "/sys", "/dev")
@@ -49,9 +54,8 @@ class View:
         _mount("", "/", _RECURSIVE | _PRIVATE)
         self.root.mkdir()
         self._mirror(Path("/"))
-        if os.statvfs(self._inside(self._here)).f_flag & _READ_ONLY and os.access(
-            self._here, os.W_OK
-        ):
+        is_read_only = os.statvfs(self._inside(self._here)).f_flag & _READ_ONLY
+        if is_read_only and os.access(self._here, os.W_OK):
             raise OSError(errno.EROFS, "the working directory takes no overlay")
         self._cover_memory(Path("/dev/shm"))
         self._cover_queues(Path("/dev/mqueue"))
@@ -73,7 +77,8 @@ class View:
 
     def add_own_host_name(self) -> None:
         """torchrun looks it up, and a trial cannot ask a name server."""
-        hosts, copy = Path("/etc/hosts").resolve(), self._layer / "hosts"
+        hosts = Path("/etc/hosts").resolve()
+        copy = self._layer / "hosts"
         with suppress(OSError):
             copy.write_bytes(
                 hosts.read_bytes() + os.fsencode(f"\n127.0.0.1 {socket.gethostname()}\n")
@@ -86,9 +91,8 @@ class View:
     def _mirror(self, path: Path) -> None:
         if str(path) in _KERNELS_OWN:
             _mount(path, self._inside(path), _BIND | _RECURSIVE)
-            if (
-                path.name == "proc"
-            ):  # a thread sets its name there, so only the machine's settings are locked
+            if path.name == "proc":
+                # A thread sets its name in /proc, so only the machine's settings are locked.
                 self._show_read_only(path / "sys")
             else:
                 self._make_read_only(path)  # a device can be written to all the same
@@ -97,7 +101,7 @@ class View:
         try:
             self._overlay(path, self._layer)
         except OSError:
-            # Without privileges, a folder that has mounts in it takes no overlay, though its entries do.
+            # Without privileges, a folder with mounts in it takes no overlay, but its entries do.
             if below:
                 self._mirror_entries(path)
             else:
@@ -109,22 +113,23 @@ class View:
 
     def _overlay(self, path: Path, store: Path) -> None:
         number = next(self._numbers)
-        upper, work = store / f"upper{number}", store / f"work{number}"
-        # Made ahead, since folders of other users on the way to the working directory cannot be copied up.
-        (upper / (self._here.relative_to(path) if path in self._here.parents else "")).mkdir(
-            parents=True
-        )
+        upper = store / f"upper{number}"
+        work = store / f"work{number}"
+        upper.mkdir(parents=True)
+        if path in self._here.parents:
+            # Folders of other users on the way to the working directory cannot be copied up.
+            (upper / self._here.relative_to(path)).mkdir(parents=True)
         work.mkdir()
         # By descriptor, so that no character of a path can be taken for part of the options.
         names = [
-            f"/proc/self/fd/{os.open(one, os.O_PATH | os.O_DIRECTORY)}"
-            for one in (path, upper, work)
+            f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}"
+            for folder in (path, upper, work)
         ]
         options = "lowerdir={},upperdir={},workdir={},volatile,".format(*names) + self._options
         _mount("overlay", self._inside(path), 0, "overlay", options)
 
     def _cover_memory(self, path: Path) -> None:
-        """Its new files must be in memory too: NCCL pins their pages, which the kernel refuses for a disk's."""
+        """Keeps new files in memory: NCCL pins their pages, which the kernel refuses on a disk."""
         if not path.is_dir():
             return
         store = self._layer / "memory"
@@ -140,7 +145,9 @@ class View:
             _mount("tmpfs", self._inside(path), 0, "tmpfs")
 
     def _mirror_entries(self, folder: Path) -> None:
-        for entry in folder.iterdir() if os.access(folder, os.R_OK | os.X_OK) else ():
+        if not os.access(folder, os.R_OK | os.X_OK):
+            return
+        for entry in folder.iterdir():
             target = self._inside(entry)
             if os.path.islink(entry):
                 if not target.is_symlink():

@@ -10,15 +10,20 @@ import psutil
 
 from gradsan.trials.sandbox.linux import libc
 
-NEW_ROOT, NEW_MOUNTS = 0x200, 0x20000
-_NEW_IPC, _NEW_USER, _NEW_NETWORK = 0x8000000, 0x10000000, 0x40000000
-_SET_FLAGS, _SET_ADDRESS = 0x8914, 0x8916
+NEW_ROOT = 0x200
+NEW_MOUNTS = 0x20000
+_NEW_IPC = 0x8000000
+_NEW_USER = 0x10000000
+_NEW_NETWORK = 0x40000000
+_SET_FLAGS = 0x8914
+_SET_ADDRESS = 0x8916
 _UP = 1
 
 
 def enter() -> bool:
-    """Only while there is one thread. Gives whether the process had privileges of its own."""
-    user, group = os.geteuid(), os.getegid()
+    """Works only while there is one thread. Returns whether the process was privileged already."""
+    user = os.geteuid()
+    group = os.getegid()
     try:
         libc.call("unshare", _NEW_IPC)
     except PermissionError:
@@ -31,18 +36,18 @@ def enter() -> bool:
 
 
 def own_addresses() -> list[str]:
-    interfaces = psutil.net_if_addrs().values()
-    entries = [entry for interface in interfaces for entry in interface]
-    return [
-        entry.address.partition("%")[0]
-        for entry in entries
-        if entry.family in (socket.AF_INET, socket.AF_INET6)
-    ]
+    addresses = []
+    for interface in psutil.net_if_addrs().values():
+        for entry in interface:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                addresses.append(entry.address.partition("%")[0])
+    return addresses
 
 
 def leave_network() -> None:
-    """The new loopback device also gets this machine's addresses, by which the ranks of a job may find each other."""
-    addresses = [one for one in own_addresses() if ":" not in one and not one.startswith("127.")]
+    """The new loopback device gets this machine's addresses, by which ranks may find each other."""
+    ipv4 = [address for address in own_addresses() if ":" not in address]
+    addresses = [address for address in ipv4 if not address.startswith("127.")]
     libc.call("unshare", _NEW_NETWORK)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))

@@ -14,13 +14,17 @@ from gradsan.trials.sandbox.linux.seccomp import ALLOWED, Rule
 
 _ANY_BIT = 2**64 - 1
 _MESSAGE_NAME = struct.Struct("PI")
-_MESSAGE_SIZE, _MOST_MESSAGES = 64, 1024
+_MESSAGE_SIZE = 64
+_MOST_MESSAGES = 1024
 _KERNEL_ONLY = (socket.AF_UNSPEC, socket.AF_NETLINK)
 
 
 class NetworkRules:
     def __init__(self, own_folder: str, root: str, reveal: Callable[[str], None] | None) -> None:
-        """`root` is where the trial's view of the files begins. With `reveal`, every socket may be reached."""
+        """`root` is where the trial's view of the files begins.
+
+        With `reveal`, every socket may be reached.
+        """
         self._own_folder = own_folder
         self._root = root
         self._reveal = reveal
@@ -39,7 +43,8 @@ class NetworkRules:
     def _judge_messages(self, request: Request, messages: int) -> int:
         for number in range(min(messages, _MOST_MESSAGES)):
             header = request.read(request.arguments[1] + number * _MESSAGE_SIZE, _MESSAGE_NAME.size)
-            if error := self._judge(request, *_MESSAGE_NAME.unpack(header)):
+            error = self._judge(request, *_MESSAGE_NAME.unpack(header))
+            if error:
                 return error
         return ALLOWED
 

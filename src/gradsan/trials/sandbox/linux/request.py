@@ -7,7 +7,8 @@ import sys
 from dataclasses import dataclass
 
 WORKING_DIRECTORY = -100
-_LONGEST_PATH, _LONGEST_ADDRESS = 4096, 128
+_LONGEST_PATH = 4096
+_LONGEST_ADDRESS = 128
 _OWN_ENTRIES = {
     "/proc/self": "",
     "/proc/thread-self": "",
@@ -28,7 +29,7 @@ class Request:
         return ctypes.c_int(self.arguments[argument]).value
 
     def read(self, pointer: int, size: int) -> bytes:
-        """Less, if the caller's memory ends sooner."""
+        """Returns fewer bytes if the caller's memory ends sooner."""
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.pread(memory.fileno(), size, pointer)
 

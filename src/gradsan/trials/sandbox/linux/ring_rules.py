@@ -1,4 +1,4 @@
-"""Keeps a trial from using io_uring, whose operations are no system calls and so would pass the filter."""
+"""Keeps a trial from using io_uring, whose operations are no system calls and pass the filter."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ _QUEUE_OFFSET = 0x10000000
 
 
 def rules() -> dict[str, Rule]:
-    """The libuv in PyTorch's TCPStore aborts if a ring fails in use, but does without one that it cannot map."""
+    """The libuv in PyTorch's TCPStore aborts if a ring fails in use, but copes if mmap fails."""
     return {
         "mmap": Rule(_judge_mapping, only_if=(5, _QUEUE_OFFSET)),
         "io_uring_enter": Rule(lambda _: errno.ENOSYS),

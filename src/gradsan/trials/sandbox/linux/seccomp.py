@@ -1,6 +1,7 @@
 """A filter that makes chosen system calls wait until the supervisor allows or refuses them.
 
-A program could change a call's arguments after they were judged. So this guards against accidents, not attacks.
+A program could change a call's arguments after they were judged. So this guards against accidents,
+not attacks.
 """
 
 import ctypes
@@ -16,12 +17,29 @@ from dataclasses import dataclass
 from gradsan.trials.sandbox.linux import libc, system_calls
 from gradsan.trials.sandbox.linux.request import Request
 
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_NUMBER_AT, _PROCESSOR_AT, _ARGUMENTS_AT = 0, 4, 16
-_ALLOW, _ASK, _MISSING = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
-_SET_FILTER, _WITH_LISTENER, _UNINTERRUPTED = 1, 8, 32
-_ADD_DESCRIPTOR, _AS_RESULT = 0x40182103, 2
-_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_AT_LEAST = 0x35
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+
+_NUMBER_AT = 0
+_PROCESSOR_AT = 4
+_ARGUMENTS_AT = 16
+
+_ALLOW = 0x7FFF0000
+_ASK = 0x7FC00000
+_MISSING = 0x50000 | errno.ENOSYS
+
+_SET_FILTER = 1
+_WITH_LISTENER = 8
+_UNINTERRUPTED = 32
+
+_ADD_DESCRIPTOR = 0x40182103
+_AS_RESULT = 2
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
+_CONTINUE = 1
 _REQUEST = struct.Struct("=QI4xi12x6Q")
 _RESPONSE = struct.Struct("=QqiI")
 ALLOWED = 0
@@ -85,7 +103,8 @@ def install(rules: Mapping[str, Rule]) -> int:
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     libc.prctl(libc.NO_NEW_PRIVILEGES, 1)
     number = system_calls.numbers()["seccomp"]
-    try:  # a signal that came while a call is judged would make it fail, which the program does not expect
+    try:
+        # A signal during the verdict would make the call fail, which the program does not expect.
         return libc.call("syscall", number, _SET_FILTER, _WITH_LISTENER | _UNINTERRUPTED, header)
     except OSError:  # before Linux 5.19
         return libc.call("syscall", number, _SET_FILTER, _WITH_LISTENER, header)

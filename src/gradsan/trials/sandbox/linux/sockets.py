@@ -15,9 +15,8 @@ def is_own_port(port: int) -> bool:
     for table in ("tcp", "tcp6", "udp", "udp6"):
         for row in _rows(table):
             _, local, _, state, _, _, _, _, _, inode, *_ = row.split()
-            if int(local.rpartition(":")[2], 16) == port and (
-                state == _LISTENING or table.startswith("udp")
-            ):
+            is_receiving = state == _LISTENING or table.startswith("udp")
+            if is_receiving and int(local.rpartition(":")[2], 16) == port:
                 receivers.add(inode)
     return bool(receivers) and receivers <= _own_sockets()
 
@@ -36,15 +35,15 @@ def _rows(table: str) -> list[str]:
 
 
 def _own_sockets() -> set[str]:
-    """By inode."""
-    found = set()
+    """The inodes of the sockets that the trial's processes have open."""
+    inodes = set()
     for process in processes.descendants():
         for descriptor in _descriptors(process.pid):
             with suppress(OSError):
                 target = os.readlink(descriptor)
                 if target.startswith("socket:["):
-                    found.add(target.removeprefix("socket:[").removesuffix("]"))
-    return found
+                    inodes.add(target.removeprefix("socket:[").removesuffix("]"))
+    return inodes
 
 
 def _descriptors(process: int) -> list[Path]:

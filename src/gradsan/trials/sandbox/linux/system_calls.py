@@ -65,9 +65,14 @@ def audit_code() -> int:
 
 
 def numbers() -> dict[str, int]:
-    """Those that this processor has."""
+    """The calls that this processor has."""
     column = _column()
-    return {name: number for name, row in NUMBERS.items() if (number := row[column]) is not None}
+    available = {}
+    for name, row in NUMBERS.items():
+        number = row[column]
+        if number is not None:
+            available[name] = number
+    return available
 
 
 def _column() -> int:
