@@ -47,7 +47,7 @@ def checker(folder, source, runner_class=ForkedRunner):
         edited = {str(path): text.encode()}
         after = runner.run(edited, 1, baseline.run.step)
         comparison = baseline.check(after, changes, edited)
-        return unusable(baseline.run, after, 1) or comparison.objection, "\n".join(comparison.lines)
+        return unusable(baseline.run, after, 1) or comparison.rejection, "\n".join(comparison.lines)
 
     yield check
 
@@ -64,8 +64,8 @@ def shared(tmp_path_factory):
 
 def test_an_edit_that_changes_nothing_passes(healthy):
     same = "steps 1 to 20: same loss; same gradients for 4 of 4 parameters"
-    objection, lines = healthy("tanh()", "tanh().clone()", "nothing")
-    assert objection is None and lines.startswith(f"{same}\n")
+    rejection, lines = healthy("tanh()", "tanh().clone()", "nothing")
+    assert rejection is None and lines.startswith(f"{same}\n")
     assert "and at the end: same 4 parameters, 2 module modes" in lines
 
 
@@ -86,21 +86,21 @@ WRONG = [
 ]
 
 
-@pytest.mark.parametrize(("old", "new", "changes", "objection"), WRONG)
-def test_what_an_edit_does_not_declare_is_refused(healthy, old, new, changes, objection):
-    assert objection in healthy(old, new, changes)[0]
+@pytest.mark.parametrize(("old", "new", "changes", "rejection"), WRONG)
+def test_what_an_edit_does_not_declare_is_refused(healthy, old, new, changes, rejection):
+    assert rejection in healthy(old, new, changes)[0]
 
 
 def test_a_first_step_that_fails_is_compared_with_what_its_losses_would_have_sent(shared):
-    objection, lines = shared("first.backward(); second.backward()", "(first + second).backward()", "nothing")
-    assert objection is None and "step 1: same loss; same gradients for 4 of 4 parameters" in lines
+    rejection, lines = shared("first.backward(); second.backward()", "(first + second).backward()", "nothing")
+    assert rejection is None and "step 1: same loss; same gradients for 4 of 4 parameters" in lines
     assert "others for `encoder`" in shared("head(code)", "head(code.detach())", "nothing")[0]
-    objection, lines = shared("head(code)", "head(code.detach())", "one-loss")
-    assert objection is None and "2 of 4 parameters; others for `encoder`, as the fix says" in lines
+    rejection, lines = shared("head(code)", "head(code.detach())", "one-loss")
+    assert rejection is None and "2 of 4 parameters; others for `encoder`, as the fix says" in lines
 
 
 def test_a_program_that_never_repeats_is_not_held_to_its_values(tmp_path):
     for check in checker(tmp_path, HEALTHY.replace("import sys", "torch.seed()")):
-        objection, lines = check("tanh()", "tanh().clone()", "nothing")
-        assert objection is None and "values were not compared" in lines
+        rejection, lines = check("tanh()", "tanh().clone()", "nothing")
+        assert rejection is None and "values were not compared" in lines
         assert "no gradient" in check(".tanh()", ".tanh().detach()", "nothing")[0]

@@ -105,13 +105,13 @@ def training(tmp_path_factory):
 
 @pytest.mark.parametrize("name", HARM)
 def test_harm_beside_the_training_is_refused(training, name):
-    edits, changes, objection = HARM[name]
-    assert objection in training(edits.keys(), edits.values(), changes)[0]
+    edits, changes, rejection = HARM[name]
+    assert rejection in training(edits.keys(), edits.values(), changes)[0]
 
 
 def test_the_same_edits_pass_without_the_harm(training):
-    objection, lines = training(ROUNDING.keys(), ROUNDING.values(), "nothing")
-    assert objection is None and "at the end: same 13 parameters" in lines
+    rejection, lines = training(ROUNDING.keys(), ROUNDING.values(), "nothing")
+    assert rejection is None and "at the end: same 13 parameters" in lines
     assert training(RECONNECT.keys(), RECONNECT.values(), "gradients")[0] is None
 
 

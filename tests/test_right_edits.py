@@ -63,8 +63,8 @@ LACKING = """
 def test_times_memory_and_rounding_are_no_harm(tmp_path):
     # In new interpreters, because forks of one process find the same bytes in `torch.empty`.
     for check in checker(tmp_path, UNSTEADY, Runner):
-        objection, lines = check("first.detach()", "first.item()", "nothing")
-        assert objection is None and "steps 1 to 12 and at the end: same 6 parameters, 3 buffers" in lines
+        rejection, lines = check("first.detach()", "first.item()", "nothing")
+        assert rejection is None and "steps 1 to 12 and at the end: same 6 parameters, 3 buffers" in lines
         # The bias before a batch norm has only rounding noise for a gradient, which Adam scales up.
         summed = "(first + second).backward()"
         assert check("first.backward(retain_graph=True); second.backward()", summed, "nothing")[0] is None
@@ -78,8 +78,8 @@ def test_a_forward_pass_that_runs_again_may_draw_masks_and_move_statistics(tmp_p
 def test_a_step_that_a_scaler_skips_counts_as_an_update(tmp_path):
     for check in checker(tmp_path, SCALED):
         assert check(".item()", "", "gradients")[0] is None
-        objection, lines = check("out.abs()", "out.clone().abs()", "nothing")
-        assert objection is None and "the GradScaler skips the update" in lines
+        rejection, lines = check("out.abs()", "out.clone().abs()", "nothing")
+        assert rejection is None and "the GradScaler skips the update" in lines
         assert "to 12: same loss; same gradients for 4 of 4 parameters" in lines
 
 

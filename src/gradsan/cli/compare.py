@@ -15,7 +15,7 @@ from gradsan.cli.parsing import Parser, positive
 from gradsan.cli.trials import say
 from gradsan.compare import baselines, command_lines, procedure, revisions
 from gradsan.compare.command_lines import CommandLine
-from gradsan.compare.commands import Command, Trials
+from gradsan.compare.commands import Command, TrialSettings
 from gradsan.compare.sides import Baseline, Program
 from gradsan.model.comparison import Comparison
 from gradsan.model.errors import UsageError
@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> int:
         if not options.save:
             return _show(procedure.compare(sides[0], sides[1], orders, say), wanted)
         assert not isinstance(sides[0], Baseline)
-        made = procedure.baseline_of(sides[0], orders, say)
+        made = procedure.record_baseline(sides[0], orders, say)
     if isinstance(made, Comparison):
         return _show(made, wanted)
     written = baselines.save(options.save, made)
@@ -144,7 +144,7 @@ def _runnable(
     saved: list[Program | Baseline] = [side for side in given if isinstance(side, Baseline)]
     if len(saved) == len(given):
         return saved
-    shared = Trials(
+    shared = TrialSettings(
         trials.agreed_containment(options), options.timeout, _show_progress, trials.tell_refusal
     )
     return [side if isinstance(side, Baseline) else Command(side, shared) for side in given]

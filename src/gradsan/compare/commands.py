@@ -66,7 +66,7 @@ class _Inbox:
 
 
 @dataclass
-class Trials:
+class TrialSettings:
     """What all runs of one comparison share."""
 
     containment: Containment
@@ -79,7 +79,7 @@ class Trials:
 @dataclass
 class Command:
     line: CommandLine
-    trials: Trials
+    trials: TrialSettings
 
     @property
     def label(self) -> str:

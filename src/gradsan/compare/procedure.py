@@ -214,7 +214,7 @@ def _borrow_noise(borrower: Recording, lender: Recording, names: dict[str, str])
     borrower.noise = borrowed
 
 
-def baseline_of(program: Program, orders: Orders, say: Say) -> Baseline | Comparison:
+def record_baseline(program: Program, orders: Orders, say: Say) -> Baseline | Comparison:
     """Records all that a later comparison may need, since a baseline cannot be run again.
 
     If that fails, it returns a comparison that says why.

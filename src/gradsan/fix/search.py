@@ -60,7 +60,7 @@ class State:
 @dataclass
 class Search:
     runner: Runner
-    baseline_of: Callable[[EditedFiles, Run], Baseline]
+    record_baseline: Callable[[EditedFiles, Run], Baseline]
     prefer: list[str]
     say: Callable[[str], None]
     trials: int = 0
@@ -101,7 +101,7 @@ class Search:
 
     def _apply_best_fix(self, state: State, wanted: Identity) -> State | None:
         """Takes the first fix that passes. Unless the user chose it, its rivals are tried too."""
-        baseline = self.baseline_of(state.workspace.edited, state.run)
+        baseline = self.record_baseline(state.workspace.edited, state.run)
         finding = state.findings[wanted]
         ranked = self._ranked(finding)
         for position, fix in enumerate(ranked):
@@ -178,8 +178,8 @@ class Search:
         declared = [applied.fix.changes or CHANGES[-1] for applied in added]
         changes = max(declared, key=CHANGES.index)
         comparison = baseline.check(result.run, changes, result.workspace.edited)
-        if comparison.objection:
-            self._reject(comparison.objection)
+        if comparison.rejection:
+            self._reject(comparison.rejection)
             return None
         steps = result.run.step
         self.say(f"  passed, after {steps} steps" if steps > 1 else "  passed")

@@ -72,6 +72,6 @@ class Run:
 class Comparison:
     lines: list[str] = field(default_factory=list)
     """What was compared."""
-    objection: str | None = None
+    rejection: str | None = None
     rests_on_values: bool = False
-    """The objection holds only if the program gives the same numbers in every run."""
+    """The rejection holds only if the program gives the same numbers in every run."""

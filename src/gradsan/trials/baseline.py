@@ -30,9 +30,9 @@ class Baseline:
 
     def check(self, after: Run, changes: str, edited: EditedFiles) -> Comparison:
         """`after` is the run of `edited`."""
-        objection = self._ends_too_soon(after, changes)
-        if objection:
-            return Comparison(objection=objection)
+        rejection = self._ends_too_soon(after, changes)
+        if rejection:
+            return Comparison(rejection=rejection)
         retains_everything = self._is_compared_by_retaining(changes)
         before = self.run
         if retains_everything:
@@ -41,11 +41,11 @@ class Baseline:
         result = compare(before, after, changes, scope)
         if result.rests_on_values:
             again = self._rerun(_SAME_TWICE, retains_everything=retains_everything)
-            if compare(before, again, "nothing", None).objection:
+            if compare(before, again, "nothing", None).rejection:
                 return _without_values(before, after, changes)
             steady = replace(scope, unsteady=unsteady_state(before, again))
             result = compare(before, after, changes, steady)
-        if result.objection:
+        if result.rejection:
             return result
         if retains_everything:
             result.lines.insert(0, f"the original fails, so it is compared with {_WOULD_HAVE_SENT}")

@@ -34,7 +34,7 @@ def compare(
     if not pairs:
         return Comparison()
     results = [(pair.after.rank, pair.compare(scope, values=values)) for pair in pairs]
-    rejections = [(rank, result) for rank, result in results if result.objection]
+    rejections = [(rank, result) for rank, result in results if result.rejection]
     rank, result = (rejections or results)[0]
     if len(pairs) > 1:
         result.lines = [f"rank {rank}, {line}" for line in result.lines]
@@ -112,10 +112,10 @@ class _Pair:
 
     def compare(self, scope: Scope | None, *, values: bool) -> Comparison:
         training = self._compare_training(values=values)
-        if training.objection or scope is None or not values:
+        if training.rejection or scope is None or not values:
             return training
         rest = Untouched(self.before, self.after, self.changes, self._agreement(), scope).compare()
-        return rest if rest.objection else Comparison(training.lines + rest.lines)
+        return rest if rest.rejection else Comparison(training.lines + rest.lines)
 
     def _agreement(self) -> Agreement:
         agreement = Agreement()
@@ -137,13 +137,13 @@ class _Pair:
     def _compare_training(self, *, values: bool) -> Comparison:
         lost = self._lost_gradients()
         if lost:
-            return Comparison(objection=lost)
+            return Comparison(rejection=lost)
         sentences: list[tuple[int, str]] = []
         for number, before, after in self._steps():
             may_update_otherwise = before.failed or allows(self.changes, "updates")
             if before.updates != after.updates and not may_update_otherwise:
                 updates = count(after.updates, "update")
-                return Comparison(objection=f"step {number} has {updates}, not {before.updates}")
+                return Comparison(rejection=f"step {number} has {updates}, not {before.updates}")
             if not values:
                 continue
             sentence, needs = self._describe(before, after)
@@ -151,7 +151,7 @@ class _Pair:
             if number > 1 and not is_same:
                 needs = "later-steps"
             if not allows(self.changes, needs):
-                return Comparison(objection=f"step {number}: {sentence}", rests_on_values=True)
+                return Comparison(rejection=f"step {number}: {sentence}", rests_on_values=True)
             sentences.append((number, sentence if is_same else f"{sentence}, as the fix says"))
             # Once rounding differs, the runs drift apart by themselves.
             values = is_same and same_bits(before.sent, after.sent)

@@ -63,8 +63,8 @@ class Untouched:
         for step, matches in self._moments():
             differing = [match for match in matches if not match.is_same]
             if differing:
-                objection = f"{_span([step])}: {_names(differing)} would differ from the original's"
-                return Comparison(objection=objection, rests_on_values=True)
+                rejection = f"{_span([step])}: {_names(differing)} would differ from the original's"
+                return Comparison(rejection=rejection, rests_on_values=True)
             if matches:
                 compared.append((step, matches))
         return Comparison(_summary(compared))
