@@ -37,6 +37,6 @@ def test_nothing_more_is_compiled_and_a_fault_across_regions_is_found(tmp_path):
     done, report = support.run("main.py", **options)
     assert (done.returncode, report["findings"], report["notices"]) == (0, [], [])
     assert done.stdout == forked.python("main.py", **options).stdout
-    (finding,) = support.run("main.py", "faulty", **options)[1]["findings"]
+    (finding,) = forked.run("main.py", "faulty", **options)[1]["findings"]
     assert (finding["kind"], finding["names"][0]) == ("carried-state", "state")
     assert finding["origin"]["line"] in {support.line_of(path, text) for text in ("= advance(", "advance = ")}

@@ -142,7 +142,6 @@ def test_an_edit_passes_though_the_program_then_fails_to_publish(servers, tmp_pa
 
 RANKS_AND_WORKERS = """
     import socket
-    import torch._dynamo  # once, since DDP would import it in each rank
 
     def train(rank, port):
         torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
