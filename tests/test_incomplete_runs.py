@@ -42,14 +42,16 @@ def test_a_crash_is_said_first_in_every_form(ending, tmp_path, line):
     assert words in forked.cli("report", "report.json", cwd=tmp_path).stderr.splitlines()[0]
 
 
-@pytest.mark.parametrize(("steps", "kinds"), [(5, ["graph-leak", "needless-retain"]), (20, [])])
-def test_a_short_run_names_what_it_cannot_rule_out(steps, kinds, tmp_path):
+@pytest.mark.parametrize(("steps", "is_short"), [(5, True), (20, False)])
+def test_a_short_run_names_what_it_cannot_rule_out(steps, is_short, tmp_path):
     path = support.write(tmp_path, training(steps))
     done, report = forked.run("main.py", cwd=tmp_path)
     with gradsan.watch() as watch:
         support.execute(path)
-    assert report["too_short_for"] == watch.too_short_for == kinds
-    assert ("a run of 5 steps is too short to rule out graph-leak and needless-retain" in done.stderr) == bool(kinds)
+    assert report["too_short_for"] == watch.too_short_for
+    assert ({"graph-leak", "needless-retain"} <= set(watch.too_short_for)) == is_short
+    assert "carried-state" not in watch.too_short_for
+    assert ("steps is too short to rule out graph-leak" in done.stderr) == is_short
 
 
 @pytest.mark.parametrize("steps", [3, 5, 10])

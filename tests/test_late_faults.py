@@ -15,6 +15,7 @@ from gradsan.session import current
 
 pytestmark = pytest.mark.usefixtures("each_way")
 LATE = 530
+PROMISED_STEPS = 500
 PROGRAM = """
 from torch.utils.checkpoint import checkpoint
 class Cube(torch.autograd.Function):
@@ -162,7 +163,9 @@ def brief_trace(monkeypatch):
 
 def program(inside="", outside=BACKWARD, before="", rounds="2"):
     inside, outside = textwrap.indent(inside, " " * 8), textwrap.indent(outside, " " * 4)
-    return PROGRAM.format(inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=LATE + 320)
+    return PROGRAM.format(
+        inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=LATE + PROMISED_STEPS
+    )
 
 
 @pytest.mark.parametrize("rounds", ["2", "1 + step % 5"], ids=["one length", "lengths vary"])
@@ -184,6 +187,7 @@ def test_it_has_its_kind_variable_and_line(name, rounds, tmp_path, monkeypatch, 
 
 
 def test_every_kind_has_a_case():
+    """A new kind needs an entry in FAULTS."""
     of_updates = {kind for kind, programs in updates.FAULTY.items() if "starting late" in programs}
     assert {fault[0] for fault in FAULTS.values()} | of_updates == set(KINDS) - {"diverged-replicas"}
 

@@ -198,6 +198,7 @@ class RequiresGrad(Traced):
 @dataclass(slots=True, eq=False)
 class ZeroGrad(Traced):
     leaves: frozenset[int]
+    """For zero_grad(), all those of the optimizer or module, whether or not they had a gradient."""
 
 
 @dataclass(slots=True, eq=False)

@@ -15,7 +15,7 @@ FLOAT32 = 2.0**-23
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class SourceLine:
     site: Site
     source: str = ""
     """The text of the line, since the file may be of another revision or on another machine."""
@@ -78,7 +78,7 @@ class Op:
     """One op of the program, summed over all the times that it ran for one update, on all ranks."""
 
     name: str
-    place: Place
+    place: SourceLine
     module: str = ""
     weights: list[str] = field(default_factory=list)
     operands: list[int] = field(default_factory=list)
@@ -111,7 +111,7 @@ class Draw:
     """Random numbers that a forward pass used."""
 
     name: str
-    place: Place
+    place: SourceLine
     values: Summary | None = None
     """None for dropout, which does not show its mask."""
     generator_states: int = 0
@@ -124,7 +124,7 @@ class Trace:
     """In forward order: those that the loss depends on, or only those that take data."""
     has_results: bool = True
     draws: list[Draw] = field(default_factory=list)
-    writes: list[Place] = field(default_factory=list)
+    writes: list[SourceLine] = field(default_factory=list)
     """The lines that changed a .grad between backward and the update, as clipping does."""
 
 
@@ -141,7 +141,7 @@ class Update:
     """By how much a GradScaler and the ranks make the gradients inside a backward pass larger."""
     calls: int = 0
     """Backward calls on one rank."""
-    place: Place | None = None
+    place: SourceLine | None = None
     """Of the optimizer's step."""
     is_skipped: bool = False
     """By a GradScaler, after an overflow."""

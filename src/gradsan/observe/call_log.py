@@ -1,7 +1,7 @@
 """Backward calls and optimizer steps that have happened, and are not yet in the history.
 
 A step's kernels push gradsan out of the processor's caches, which makes each function that it
-calls about ten times as dear. So the calls of a loop that is known to repeat are only logged, and
+calls about ten times as slow. So the calls of a loop that is known to repeat are only logged, and
 the log is worked off in one go. Its entries are plain tuples, which take no function to build.
 """
 

@@ -23,7 +23,10 @@ _MANY_SPANS = 12
 """So many living steps may be a leak. With BATCH, it adds up to the 48 steps that prove one."""
 _RUNS_BEFORE_BATCHING = 26
 _RECORD_EVERY = 61
-"""One step in so many has all its nodes recorded. A prime, so as not to keep time with a loop."""
+"""One step in so many has all its nodes recorded.
+
+It is a prime, so that it also meets a branch that the program takes in every 10th step, say.
+"""
 _LONGEST_EXACT_FORWARD = 20_000
 """Past so many nodes, a forward pass no longer pays for reading each node's whole stack."""
 

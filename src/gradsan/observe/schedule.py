@@ -92,6 +92,7 @@ class Schedule:
             self._is_trace_due = True
             return
         doublings = _doublings_since_first_runs(runs)
+        # A line that runs in most steps is now served by the routine walks. A rarer one is not.
         meets_routine_walks = runs > WALK_EVERY and call.step < 2 * runs
         if doublings and not meets_routine_walks and self.budget.has_room:
             self._is_walk_due = True

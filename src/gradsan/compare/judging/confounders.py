@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gradsan.compare.judging.matching import Matching
 from gradsan.compare.judging.summaries import agree
 from gradsan.model.comparison import SIDES, Line
-from gradsan.model.recording import Draw, Op, Place, Recording, Summary, Trace, Update
+from gradsan.model.recording import Draw, Op, Recording, SourceLine, Summary, Trace, Update
 from gradsan.model.words import count, listing
 
 _SAME_DATA = 1e-4
@@ -187,7 +187,7 @@ def compiled_draws(updates: tuple[Update, Update]) -> Confounder | None:
 
 
 def _by_place(draws: list[Draw]) -> list[Summary]:
-    sums: dict[tuple[Place, str], Summary] = {}
+    sums: dict[tuple[SourceLine, str], Summary] = {}
     for draw in draws:
         key = draw.place, draw.name
         sums[key] = sums.get(key, Summary()) + (draw.values or Summary())
@@ -206,5 +206,5 @@ def _first_line(side: str, draws: list[Draw]) -> Line:
     return _line(side, draws[0].place, draws[0].name)
 
 
-def _line(side: str, place: Place, remark: str) -> Line:
+def _line(side: str, place: SourceLine, remark: str) -> Line:
     return Line(side, place.site, place.source, remark)

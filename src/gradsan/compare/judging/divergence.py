@@ -9,7 +9,7 @@ from gradsan.compare.judging import confounders, origin, vectors
 from gradsan.compare.judging.confounders import Confounder
 from gradsan.compare.judging.differences import Gap, Step
 from gradsan.model.comparison import SIDES, Line
-from gradsan.model.recording import FLOAT32, Op, Place, Trace
+from gradsan.model.recording import FLOAT32, Op, SourceLine, Trace
 
 _SAME_LOSS = 8 * FLOAT32
 _UNEXPLAINED = 0.02
@@ -183,7 +183,7 @@ class Divergence:
         return {gap.pair.name_in(side) for gap in self.gaps}
 
     @cached_property
-    def odd_write(self) -> tuple[str, Place] | None:
+    def odd_write(self) -> tuple[str, SourceLine] | None:
         """A line that changes gradients after backward, and that the other program lacks."""
         if self.traces is None:
             return None
@@ -207,7 +207,7 @@ class Divergence:
             return [Line(side, place.site, place.source, "it changes the gradients after backward")]
         return []
 
-    def _suspect_write(self) -> tuple[str, Place] | None:
+    def _suspect_write(self) -> tuple[str, SourceLine] | None:
         if self.odd_write:
             return self.odd_write
         if self._full_traces and self._full_traces[1].writes:

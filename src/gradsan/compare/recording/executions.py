@@ -10,7 +10,7 @@ import torch
 
 from gradsan._torch import module_calls
 from gradsan.compare.recording import sketching
-from gradsan.model.recording import Place, Summary
+from gradsan.model.recording import SourceLine, Summary
 from gradsan.model.site import Site
 from gradsan.observe import stacks
 from gradsan.source.ownership import is_plumbing
@@ -42,7 +42,7 @@ class Execution:
     name: str
     key: tuple[object, ...]
     """The same for each run of this op, in whichever part of the batch."""
-    place: Place
+    place: SourceLine
     module: int | None
     order: int
     operands: list["Execution"]
@@ -65,7 +65,7 @@ class Execution:
 
 
 class Location(NamedTuple):
-    place: Place
+    place: SourceLine
     module: int | None
     key: tuple[object, ...]
 
@@ -80,7 +80,7 @@ def locate(frame: FrameType) -> Location:
     module, is_pytorchs = module_calls.innermost(frame, before=outside)
     inside_pytorch = None if outside is frame else stacks.place_of(frame)
     span = None if is_pytorchs else _span_by_text(site, line)
-    return Location(Place(site, line.strip()), module, (module, inside_pytorch, span))
+    return Location(SourceLine(site, line.strip()), module, (module, inside_pytorch, span))
 
 
 def _span_by_text(site: Site, line: str) -> tuple[object, ...]:

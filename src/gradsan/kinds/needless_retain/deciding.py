@@ -27,7 +27,8 @@ class RetainingLines:
         self._note_reuse(call)
         if not call.retains or call.creates or not call.stack:
             return None
-        if call.nested:  # it bears the stack of the call around it, which may retain nothing
+        # A call inside another backward pass is given that pass's line, which is not to blame.
+        if call.nested:
             return None
         self._last = call
         site = call.stack[0]

@@ -1,6 +1,6 @@
 """Notes where each node is made. No other code runs for every node, so this does very little.
 
-A node gets a record with its stack and its span. Finding the whole stack is dear. So in most steps
+A node gets a record with its stack and its span. Finding the whole stack is slow. So in most steps
 a node is known by its line alone, and gets the callers that this line last had.
 """
 

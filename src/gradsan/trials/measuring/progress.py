@@ -28,11 +28,15 @@ _MOST_SEARCHES = 3
 _WAIT_SECONDS = 10
 
 
-def helper_for(settings: dict[str, Any], log: FindingLog, rank: Callable[[], int]) -> "Trial":
-    return Trial(decode(Orders, settings["trial"]), log, rank)
+def helper_for(
+    settings: dict[str, Any], log: FindingLog, rank: Callable[[], int]
+) -> "TrialProgress":
+    return TrialProgress(decode(Orders, settings["trial"]), log, rank)
 
 
-class Trial(Detector):
+class TrialProgress(Detector):
+    """It finds no fault. It is a detector only so that it hears of every backward call."""
+
     kind = "the trial's progress"
     needs = (Failure, ParameterMade)
     every_call = True
