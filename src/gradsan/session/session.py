@@ -249,10 +249,11 @@ class Session:
             return known
         latest_nonfinite = self._nonfinite.forward_ops.latest if self._nonfinite else None
         with hiding.unobserved():
+            # A new context forgets which lines were inferred, so it comes before any is looked up.
+            seen = LiveContext(self._instruments, None)
             failure = crashes.describe(error, self.recorder, latest_nonfinite)
             if failure is None:
                 return None
-            seen = LiveContext(self._instruments, None)
             seen.frames = crashes.users_frames(error)
             diagnosis = self._dispatcher.call("on_error", seen, failure)
             self.log.note_error(error, diagnosis)
