@@ -15,7 +15,8 @@ from gradsan.session import current
 
 pytestmark = pytest.mark.usefixtures("each_way")
 LATE = 530
-PROMISED_STEPS = 500
+STEPS = 880
+"""Just past the first routine trace after LATE."""
 PROGRAM = """
 from torch.utils.checkpoint import checkpoint
 class Cube(torch.autograd.Function):
@@ -163,9 +164,7 @@ def brief_trace(monkeypatch):
 
 def program(inside="", outside=BACKWARD, before="", rounds="2"):
     inside, outside = textwrap.indent(inside, " " * 8), textwrap.indent(outside, " " * 4)
-    return PROGRAM.format(
-        inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=LATE + PROMISED_STEPS
-    )
+    return PROGRAM.format(inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=STEPS)
 
 
 @pytest.mark.parametrize("rounds", ["2", "1 + step % 5"], ids=["one length", "lengths vary"])
