@@ -147,7 +147,16 @@ class _Pass:
     def _report(self, source: Source) -> None:
         self.watch.done = True
         numbers = nodes.walk(self.backward.roots) or {}
-        event = NonFinite(self.backward.call, numbers[source.node], *source[1:])
+        event = NonFinite(
+            self.backward.call,
+            numbers[source.node],
+            source.value,
+            source.operands,
+            in_forward=source.in_forward,
+            forward_op=source.forward_op,
+            is_inherited=source.is_inherited,
+            is_masked=source.is_masked,
+        )
         self.watch.emit(event, self.backward)
 
 
