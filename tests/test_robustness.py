@@ -95,8 +95,8 @@ def failing_inside(method):
 
 
 GUARDS = {
-    "Recorder": "_installers backward_begins backward_ends optimizer_built optimizer_stepped settle"
-    " _parameter_made start stop step_begins",
+    "Recorder": "_installers backward_begins backward_ends settle start stop",
+    "WeightRecorder": "optimizer_built optimizer_stepped parameter_made step_begins",
     "Tracer": "before after begin_anew _zero_grad_begins",
     "_Pass": "ran",
     "GradReads": "_heard",

@@ -1,4 +1,4 @@
-"""Receives PyTorch's callbacks, and records backward calls, optimizer steps and new parameters.
+"""Installs PyTorch's callbacks, and records backward calls.
 
 No callback may raise into the user's program, so each catches its own faults and gives up.
 """
@@ -11,14 +11,10 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
-from torch.optim import Optimizer
-
 from gradsan._torch import (
     calls,
     compiler,
     hiding,
-    module_calls,
     nodes,
     optimizers,
     origins,
@@ -26,7 +22,7 @@ from gradsan._torch import (
 )
 from gradsan._torch.nodes import LiveNode, next_sequence
 from gradsan._torch.tensor_info import is_finite_loss
-from gradsan.model.events import Call, LongForward, Replica
+from gradsan.model.events import Call, LongForward
 from gradsan.model.history import History
 from gradsan.observe import stacks
 from gradsan.observe.call_log import CallLog
@@ -34,15 +30,13 @@ from gradsan.observe.graph import workers
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.nodes import NodeRecorder
 from gradsan.observe.losses import LossWatch
-from gradsan.observe.sampler import BATCH, Sampler
+from gradsan.observe.sampler import Sampler
 from gradsan.observe.trace.tracer import Tracer
 from gradsan.observe.weights.ledger import GradientWatch
 from gradsan.observe.weights.optimizers import Optimizers
+from gradsan.observe.weights.recorder import WeightRecorder
 
 _MOST_STACKS = 64
-_MOST_REPLICAS = 16
-_MOST_LOG_ENTRIES = 4 * BATCH
-"""Optimizers may go on stepping with no backward call, which would never end the batch."""
 
 _lock = threading.RLock()
 """Held while the history is read or changed, since several threads may train."""
@@ -70,12 +64,10 @@ class Recorder:
         )
         self.optimizers = Optimizers(history)
         self.log = CallLog(history, sampler.schedule, self.optimizers, listener.event)
+        self.weights = WeightRecorder(self)
         self.active = False
-        self.wants_step_begins = True
-        """False while backward calls are only logged, so that a step costs one callback."""
         self.releasing: set[LiveNode] = set()
         """The nodes that the coming call frees, though it retains its graph."""
-        self.on_replica: list[Callable[[], None]] = []
         self.undo = ExitStack()
         self.lock = _lock
         self._losses = LossWatch(sampler.schedule)
@@ -106,6 +98,7 @@ class Recorder:
     ) -> Iterator[tuple[str, Callable[[], object]]]:
         undo = self.undo
         note = self.nodes.note
+        weights = self.weights
         callbacks = (Recorder.backward_begins, Recorder.backward_ends, note)
         yield "stay hidden from torch.compile", lambda: compiler.hide(*callbacks, required=True)
         yield (
@@ -117,12 +110,15 @@ class Recorder:
             "see backward calls, so it will find nothing",
             lambda: calls.observe_backward(self, undo),
         )
-        yield "see optimizers", lambda: optimizers.observe(self, undo)
+        yield "see optimizers", lambda: optimizers.observe(weights, undo)
         yield "see a GradScaler", lambda: self.gradients.install(undo)
         if parameters:
-            yield "see new parameters", lambda: calls.observe_parameters(self._parameter_made, undo)
+            yield (
+                "see new parameters",
+                lambda: calls.observe_parameters(weights.parameter_made, undo),
+            )
         if wrappers:
-            yield "see DDP", lambda: replicas.observe(self._wrapped_in_ddp, undo)
+            yield "see DDP", lambda: replicas.observe(weights.wrapped_in_ddp, undo)
         yield "trace", self.tracer.install
 
     def stop(self) -> None:
@@ -162,7 +158,7 @@ class Recorder:
                 return arguments, options
             with self.lock:
                 self.catch_up()
-                self.wants_step_begins = True
+                self.weights.wants_step_begins = True
                 if compiler.is_tracing():
                     return None
                 self.nodes.repeats.open.update(key)
@@ -182,7 +178,7 @@ class Recorder:
         outputs, _, retains = arguments[:3]
         if retains or not outputs or not is_finite_loss(outputs[0]):
             return False
-        self.wants_step_begins = False
+        self.weights.wants_step_begins = False
         self.sampler.calls_to_log -= 1
         self.log.entries.append((self.log.add_call, earlier, self.nodes.span, next_sequence()))
         self.history.begun += 1
@@ -315,84 +311,6 @@ class Recorder:
             with hiding.unobserved():
                 backward.mark(self.history, self.releasing)
 
-    def _parameter_made(self, parameter: torch.Tensor, data: Any, frame: FrameType) -> None:
-        try:
-            if not self.active or compiler.is_tracing():
-                return
-            with self.lock, hiding.hidden_from_modes():
-                self.listener.event(self.optimizers.note_parameter(parameter, frame))
-                self.tracer.note_parameter(parameter, data, frame)
-            self.sampler.note_change(self.history.step)
-        except Exception:
-            self.give_up()
-
-    def _wrapped_in_ddp(self, wrapper: torch.nn.Module, frame: FrameType) -> None:
-        try:
-            if not self.active:
-                return
-            replica = _replica_of(wrapper, frame)
-            with self.lock:
-                self.gradients.note_replica(replica, self.undo)
-                del self.history.replicas[:-_MOST_REPLICAS]
-                self.history.replicas.append(replica)
-            for listener in self.on_replica:
-                listener()
-        except Exception:
-            self.give_up()
-
-    def optimizer_built(self, optimizer: Optimizer) -> None:
-        try:
-            if not self.active:
-                return
-            self.catch_up()
-            with self.lock, hiding.unobserved():
-                self.optimizers.note_group(optimizer, sys._getframe(1))  # noqa: SLF001
-            self.sampler.note_change(self.history.step)
-            if not self.history.begun:
-                self.tracer.begin_anew()
-        except Exception:
-            self.give_up()
-
-    def step_begins(self, optimizer: Optimizer, *, has_closure: bool) -> None:
-        try:
-            if not has_closure:
-                self.tracer.step_begins()
-            if self.active:
-                with self.lock:
-                    self.gradients.step_begins(optimizer, has_closure=has_closure)
-        except Exception:
-            self.give_up()
-
-    def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        try:
-            if self.wants_step_begins:
-                self.tracer.step_ends()
-            if not self.active:
-                return
-            hook_caller = sys._getframe(2)  # noqa: SLF001  # PyTorch's wrapper around step()
-            frame = hook_caller.f_back or hook_caller
-            if not stacks.users_files.get(frame.f_code.co_filename):
-                frame = _users_or_outermost(frame)
-            number = self.optimizers.number(optimizer)
-            log = self.log
-            log.entries.append(
-                (
-                    log.add_update,
-                    number,
-                    frame.f_code,
-                    frame.f_lasti,
-                    next_sequence(),
-                    self.history.begun,
-                )
-            )
-            if not self.sampler.calls_to_log or len(log.entries) > _MOST_LOG_ENTRIES:
-                self.catch_up()
-            if self.wants_step_begins:
-                with self.lock:
-                    self.gradients.step_ends()
-        except Exception:
-            self.give_up()
-
     def settle(self) -> None:
         """`catch_up`, for callers from outside the callbacks. It does not raise."""
         try:
@@ -417,19 +335,3 @@ class Recorder:
             self.listener.event(LongForward(self.nodes.made_in_span), frame)
         finally:
             self.lock.release()
-
-
-def _replica_of(wrapper: torch.nn.Module, frame: FrameType) -> Replica:
-    with hiding.hidden_from_modes():
-        stack, _ = stacks.caller(frame)
-        replica = Replica(id(wrapper), stack, *replicas.describe(wrapper))
-        replica.sizes = replicas.sizes_of(wrapper)
-        replica.group = replicas.group_of(wrapper)
-        replica.methods = module_calls.methods_of(wrapper.get_submodule("module"))
-    return replica
-
-
-def _users_or_outermost(frame: FrameType) -> FrameType:
-    while not stacks.is_users_frame(frame) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -16,18 +15,6 @@ from gradsan.observe.nonfinite.values import Index, first_nonfinite, has_nonfini
 from gradsan.observe.weights.ledger import GradientWatch
 
 Gradients = Sequence[torch.Tensor | None]
-
-
-class Source(NamedTuple):
-    """Where a gradient that is not finite comes from. The fields are those of NonFinite."""
-
-    node: LiveNode
-    value: str
-    operands: list[str]
-    in_forward: bool = False
-    forward_op: NonFiniteOp | None = None
-    is_inherited: bool = False
-    is_masked: bool = False
 
 
 class NonFiniteWatch:
@@ -73,7 +60,8 @@ class _Pass:
     def __init__(self, watch: NonFiniteWatch, backward: Backward) -> None:
         self.watch = watch
         self.backward = backward
-        self.sources: dict[LiveNode, Source] = {}
+        self.numbers = nodes.walk(backward.roots) or {}
+        self.sources: dict[LiveNode, NonFinite] = {}
         """For each node that has been sent such a gradient, where that was made."""
         self.returned: set[LiveNode] = set()
         """The nodes whose gradients a call of grad() returns."""
@@ -82,14 +70,14 @@ class _Pass:
 
     def attach(self) -> None:
         removals = []
-        for node in nodes.walk(self.backward.roots) or ():
+        for node in self.numbers:
             if type(node) is ACCUMULATE_GRAD:
                 # This runs after the user's hooks on the leaf, which may have mended the gradient.
                 handle = node.register_prehook(functools.partial(self.ran, node, ()))
             else:
                 handle = node.register_hook(functools.partial(self.ran, node))
             removals.append(handle.remove)
-        self.backward.cleanup += (*removals, self.sources.clear)
+        self.backward.cleanup += (*removals, self.sources.clear, self.numbers.clear)
 
     def ran(self, node: LiveNode, sent: Gradients, received: Gradients) -> None:
         try:
@@ -118,7 +106,7 @@ class _Pass:
             if target in self.returned:
                 self._report(source)
 
-    def _source_at(self, node: LiveNode, gradient: torch.Tensor, index: Index) -> Source:
+    def _source_at(self, node: LiveNode, gradient: torch.Tensor, index: Index) -> NonFinite:
         """For a node that got finite gradients, and has sent one that is not."""
         value = word_for(gradient, index)
         losses = filter(torch.is_tensor, self.backward.request.outputs)
@@ -128,36 +116,35 @@ class _Pass:
         harmful = list(filter(is_harmful, saved_tensors.saved_by(node).values()))
         if not harmful:
             operands = saved_tensors.describe_saves(node, gradient.shape, index)
-            return Source(node, value, operands, is_inherited=saves.is_compiled(node))
+            return self._source(node, value, operands, is_inherited=saves.is_compiled(node))
         source = self._source_in_forward(node, value, harmful[0])
-        return source._replace(in_forward=True, is_masked=loss_is_finite)
+        source.in_forward = True
+        source.is_masked = loss_is_finite
+        return source
 
-    def _source_in_forward(self, node: LiveNode, value: str, saved: torch.Tensor) -> Source:
+    def _source_in_forward(self, node: LiveNode, value: str, saved: torch.Tensor) -> NonFinite:
         traced = self.watch.forward_ops.origin_of(saved)
         if traced and not traced.is_inherited:
-            return Source(node, value, [], forward_op=traced)
+            source = self._source(node, value, [])
+            source.forward_op = traced
+            return source
         # The nodes below this one have yet to run, so they still have their saves.
         origin = saved_tensors.find_origin([node])
         if origin:
-            return Source(*origin)
+            return self._source(origin.node, origin.value, origin.operands)
         # The NaN came with the data or out of compiled code. The first op that took it is blamed.
         receiver = saved_tensors.first_to_save_nan([node]) or node
-        return Source(_first_compiled([receiver]) or receiver, value, [], is_inherited=True)
+        return self._source(_first_compiled([receiver]) or receiver, value, [], is_inherited=True)
 
-    def _report(self, source: Source) -> None:
+    def _source(
+        self, node: LiveNode, value: str, operands: list[str], *, is_inherited: bool = False
+    ) -> NonFinite:
+        index = self.numbers[node]
+        return NonFinite(self.backward.call, index, value, operands, is_inherited=is_inherited)
+
+    def _report(self, source: NonFinite) -> None:
         self.watch.done = True
-        numbers = nodes.walk(self.backward.roots) or {}
-        event = NonFinite(
-            self.backward.call,
-            numbers[source.node],
-            source.value,
-            source.operands,
-            in_forward=source.in_forward,
-            forward_op=source.forward_op,
-            is_inherited=source.is_inherited,
-            is_masked=source.is_masked,
-        )
-        self.watch.emit(event, self.backward)
+        self.watch.emit(source, self.backward)
 
 
 def _first_compiled(roots: list[LiveNode]) -> LiveNode | None:

@@ -25,7 +25,7 @@ class ConversionProbe(Probe):
     def install(self, undo: ExitStack) -> None:
         self._undo = undo
         self._is_watching = False
-        self.recorder.on_replica.append(self.guarded(self._watch_conversions))
+        self.recorder.weights.on_replica.append(self.guarded(self._watch_conversions))
 
     def _watch_conversions(self) -> None:
         """Only a program that uses DDP pays for this."""
