@@ -58,6 +58,13 @@ def one_rank(monkeypatch):
     torch.distributed.destroy_process_group()
 
 
+@pytest.fixture
+def one_rank_if_needed(kind, request):
+    """Tests must not keep `request` themselves: each search of the heap would go through all of pytest."""
+    if kind == "unreduced-parameter":
+        request.getfixturevalue("one_rank")
+
+
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import devices
+import forked
 import gradsan
 import support
 from gradsan.launch.suspicions import PATIENCE_SECONDS, LastingSuspicions
@@ -261,7 +262,7 @@ def test_the_closing_lines_say_what_was_seen(tmp_path):
 def test_compiled_code_is_audited_and_eager_names_the_op(tmp_path, line):
     before = "@torch.compile(backend='aot_eager')\ndef shifted(x, by):\n    return (x + by).log()  # here"
     support.write(tmp_path, loop(20, 40, before, "features = shifted(features, torch.tensor(-2.0 if late else 2.0))"))
-    done, report = support.run("main.py", cwd=tmp_path)
+    done, report = forked.run("main.py", cwd=tmp_path)
     assert [(one["kind"], one["step"]) for one in report["findings"]] == [("nan-gradient", 21)]
     assert report["compiled"]
     assert "--eager" in done.stderr

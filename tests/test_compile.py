@@ -12,7 +12,9 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="the default bac
 PROGRAM = """
     import sys
     from torch._dynamo.utils import counters
+    from torch._inductor import config
 
+    config.cpp.vec_isa_ok = False  # or it compiles a trial program for each set of vector instructions
     cell = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
     advance = torch.compile(lambda x, state: (cell(x) * state).tanh(), fullgraph=True)

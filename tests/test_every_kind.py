@@ -40,10 +40,8 @@ def on_one_rank(table):
 
 
 @pytest.fixture
-def run(watched, request):
+def run(watched, one_rank_if_needed):
     def run_program(kind, source):
-        if kind == "unreduced-parameter":
-            request.getfixturevalue("one_rank")
         return watched(with_setup(kind, source), verify=kind == "wrong-backward")
 
     return run_program

@@ -32,10 +32,10 @@ class ForkedRunner(Runner):
         return forked.call(Runner(**vars(self)).run, *arguments, **options)
 
 
-def checker(folder, source, runner_class=ForkedRunner):
+def checker(folder, source):
     path = support.write(folder, source)
     containment = sandboxes.strongest()
-    runner = runner_class([sys.executable, str(path)], Config(), 100, 300, containment, on_step=id, on_refusal=id)
+    runner = ForkedRunner([sys.executable, str(path)], Config(), 100, 300, containment, on_step=id, on_refusal=id)
     baseline = Baseline(runner, {}, runner.run({}), id)
 
     def check(old, new, changes):

@@ -14,8 +14,9 @@ from gradsan.observe.graph.repeats import RepeatedCalls
 from gradsan.session import current
 
 pytestmark = pytest.mark.usefixtures("each_way")
-LATE = 530
-STEPS = 880
+LATE = 230
+"""By then only the routine walks are left, and calls are logged in batches of the largest size."""
+STEPS = 530
 """Just past the first routine trace after LATE."""
 PROGRAM = """
 from torch.utils.checkpoint import checkpoint
@@ -52,7 +53,7 @@ for step in range({steps}):
     loss = model(torch.randn(3))
 {outside}
     optimizer.step()
-    if step % 500 == 499:
+    if step == 199:
         with torch.no_grad():
             validate()
 """

@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+import forked
 import support
 from support import CARRIED, cli, python, run, write
 
@@ -72,7 +73,7 @@ def test_the_traceback_is_unchanged_and_the_report_follows_it(tmp_path):
 def test_strict_and_silencing(options, comment, config, status, silenced, tmp_path):
     write(tmp_path, CAUGHT.replace("second", comment))
     (tmp_path / "pyproject.toml").write_text(f"[tool.gradsan]\n{config}\n")
-    done, report = run(*options, "main.py", cwd=tmp_path)
+    done, report = forked.run(*options, "main.py", cwd=tmp_path)
     assert (done.returncode, report["silenced"]) == (status, silenced or 0)  # an ignored kind is not looked for
     assert [finding["severity"] for finding in report["findings"]] == ["warning"] * (silenced == 0)
     assert ("1 silenced" in done.stderr) == bool(silenced)

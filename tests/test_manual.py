@@ -10,9 +10,7 @@ from gradsan.model.finding import KINDS
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "diverged-replicas"])  # that needs two ranks
-def test_mistake_fix_and_look_alike(kind, watched, request):
-    if kind == "unreduced-parameter":
-        request.getfixturevalue("one_rank")
+def test_mistake_fix_and_look_alike(kind, watched, one_rank_if_needed):
     page = registry.manual(kind)
     mistake, fix, look_alike = re.findall(r":\n\n((?:    .*\n)+)", page)
     assert page.startswith(f"{kind}: ")

@@ -2,13 +2,12 @@
 
 from test_gradient_check import checker
 
-from gradsan.trials.runner import Runner
-
 UNSTEADY = """
     import random, sys, time
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    own, times, seen = random.Random(), torch.zeros(12), torch.empty(40, 3)
+    own, times = random.Random(), torch.zeros(12)
+    seen = torch.full((40, 3), own.random())  # as torch.empty, which forks of one process would fill alike
     total = seconds = 0
     for step, x in enumerate(torch.randn(12, 5, 3)):
         start = time.perf_counter()
@@ -61,8 +60,7 @@ LACKING = """
 
 
 def test_times_memory_and_rounding_are_no_harm(tmp_path):
-    # In new interpreters, because forks of one process find the same bytes in `torch.empty`.
-    for check in checker(tmp_path, UNSTEADY, Runner):
+    for check in checker(tmp_path, UNSTEADY):
         rejection, lines = check("first.detach()", "first.item()", "nothing")
         assert rejection is None and "steps 1 to 12 and at the end: same 6 parameters, 3 buffers" in lines
         # The bias before a batch norm has only rounding noise for a gradient, which Adam scales up.

@@ -145,10 +145,11 @@ RANKS_AND_WORKERS = """
 
     def train(rank, port):
         torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-        model, state = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), torch.zeros(2, 2)
+        model, state = nn.Linear(2, 2), torch.zeros(2, 2)
         for x in torch.utils.data.DataLoader(torch.randn(16, 2), batch_size=2, num_workers=1):
             state = (model(x) + state).tanh()
             state.sum().backward()
+            torch.distributed.all_reduce(model.weight.grad)
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 

@@ -28,6 +28,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradsan._torch import compiler
 from gradsan._torch.patches import drop_own_frame, replace
+from gradsan.model.tables import bound_by_line
 
 RELAY = "<gradsan>"
 """A frame of this name has the caller's file and line, so that warnings are placed there."""
@@ -152,6 +153,7 @@ class FunctionWatch(TorchFunctionMode):
         place = (id(code) << 16) + frame.f_lasti
         known = self._relays.get(place)
         if known is None:
+            bound_by_line(self._relays)
             relay = _RELAY_CODE.replace(
                 co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=RELAY
             )

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
+from gradsan.model.tables import bound_by_tensor
+
 Entry = Literal[
     "filled",
     "read",
@@ -17,7 +19,6 @@ Entry = Literal[
     "applied",
 ]
 """Anything but torch.nn can have "read" a gradient. The user's own code has also "inspected" it."""
-_MOST_LEAVES = 100_000
 
 
 class Ledger:
@@ -28,8 +29,7 @@ class Ledger:
 
     def record(self, entry: Entry, leaves: Iterable[int], time: int) -> None:
         times = self._times[entry]
-        if len(times) > _MOST_LEAVES:
-            times.clear()
+        bound_by_tensor(times)
         times.update(dict.fromkeys(leaves, time))
 
     def last(self, entry: Entry, leaves: Iterable[int]) -> int:

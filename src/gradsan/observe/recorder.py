@@ -24,6 +24,7 @@ from gradsan._torch.nodes import LiveNode, next_sequence
 from gradsan._torch.tensor_info import is_finite_loss
 from gradsan.model.events import Call, LongForward
 from gradsan.model.history import History
+from gradsan.model.tables import bound_by_line
 from gradsan.observe import stacks
 from gradsan.observe.call_log import CallLog
 from gradsan.observe.graph import workers
@@ -161,6 +162,7 @@ class Recorder:
                 self.weights.wants_step_begins = True
                 if compiler.is_tracing():
                     return None
+                bound_by_line(self.nodes.repeats.open)
                 self.nodes.repeats.open.update(key)
                 backward = self._begin(calls.request(*arguments, **options), frame)
             if self.sampler.calls_to_log and len(self._earlier_calls) < _MOST_STACKS:

@@ -15,6 +15,7 @@ from collections import Counter
 
 from gradsan.model.events import Call
 from gradsan.model.site import Stack
+from gradsan.model.tables import bound_by_line
 from gradsan.observe.budget import Budget
 
 FIRST_RUNS = 3
@@ -24,7 +25,6 @@ TRACE_EVERY = 420
 _NAMING_STEPS = 6
 """For so many steps after anything new, the heap is searched for the variables that hold graphs."""
 _FIRST_PAUSE = 8
-_MOST_STACKS = 10_000
 
 
 class Schedule:
@@ -83,8 +83,7 @@ class Schedule:
 
     def count(self, call: Call) -> None:
         """For every call, also one that has long ended. A walk that falls due goes to the next."""
-        if len(self.runs) > _MOST_STACKS:
-            self.runs.clear()
+        bound_by_line(self.runs)
         self.runs[call.stack] += 1
         runs = self.runs[call.stack]
         if runs < FIRST_RUNS:

@@ -9,12 +9,11 @@ from types import CodeType, FrameType
 
 from gradsan._torch.functions import RELAY
 from gradsan.model.site import Site, Stack
+from gradsan.model.tables import bound_by_line
 from gradsan.source import files, positions
 from gradsan.source.ownership import is_plumbing, is_users
 
 DEEPEST = 24
-_MOST_SITES = 100_000
-_MOST_CALLERS = 5000
 _MOST_CODES_PER_FILE = 64
 _ENTRY_POINTS = (
     "torch.autograd",
@@ -55,8 +54,7 @@ def site_at(code: CodeType, instruction: int) -> Site:
     known = _sites.get(key)
     if known is not None:
         return known[0]
-    if len(_sites) > _MOST_SITES:
-        _sites.clear()
+    bound_by_line(_sites)
     _note_running(code)
     site = positions.site_of(code, max(instruction, 0))
     _sites[key] = (site, code)
@@ -134,8 +132,7 @@ def caller(frame: FrameType) -> tuple[Stack, str | None]:
     known = _callers.get(key)
     if known is not None:
         return known[0]
-    if len(_callers) > _MOST_CALLERS:
-        _callers.clear()
+    bound_by_line(_callers)
     stack = stack_of(users_frames(frame))
     library = calling_library(frame)
     if library and frame.f_globals.get("__name__") == "torch.autograd":

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Collection
 
 from gradsan.model.site import Stack
-
-_MOST_STACKS = 10_000
+from gradsan.model.tables import bound_by_line, bound_by_tensor
 
 
 class StepCounter(threading.local):
@@ -39,13 +38,11 @@ class StepCounter(threading.local):
         if not self._calls:
             return
         self.step += 1
-        if len(self._earlier_calls) > _MOST_STACKS:
-            self._earlier_calls.clear()
-            self._first_calls.clear()
+        bound_by_line(self._earlier_calls)
+        bound_by_line(self._first_calls)
         self._earlier_calls.update(self._calls)
         self._calls.clear()
-        if len(self._ever_stepped) > _MOST_STACKS:
-            self._ever_stepped.clear()
+        bound_by_tensor(self._ever_stepped)
         self._ever_stepped |= self._stepped
         self._stepped_in_last_step = self._stepped
         self._stepped = set()

@@ -6,11 +6,14 @@ import sys
 import sysconfig
 from contextlib import suppress
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path, PurePath
 
 _GRADSAN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _INTERACTIVE = ("<stdin>", "<ipython-input", "<python-input", "<console>", "<doctest")
+_library_modules: set[str] = set()
+"""By name. PyTorch alone loads a thousand, so each is looked at only once."""
 
 
 @cache
@@ -69,7 +72,8 @@ def is_plumbing(module: str) -> bool:
 def users_modules() -> dict[str, dict[str, object]]:
     """The globals of the user's loaded modules, by name."""
     namespaces = {}
-    for name, module in list(sys.modules.items()):
+    for name in filterfalse(_library_modules.__contains__, list(sys.modules)):
+        module = sys.modules.get(name)
         # A lazy module loads on any ordinary access, even that of isinstance().
         if not issubclass(type(module), type(sys)):
             continue
@@ -77,4 +81,6 @@ def users_modules() -> dict[str, dict[str, object]]:
         file = namespace.get("__file__")
         if name == "__main__" or (type(file) is str and os.path.isabs(file) and is_users(file)):
             namespaces[name] = namespace
+        elif type(file) is str:
+            _library_modules.add(name)
     return namespaces

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gradsan.kinds.common import losses
 from gradsan.kinds.interface import Context
+from gradsan.model import tables
 from gradsan.model.events import Call, Cut
 from gradsan.model.graph import Node
 from gradsan.model.history import History
@@ -12,7 +13,6 @@ from gradsan.model.leaves import LeafState, Reply
 from gradsan.model.site import Stack
 
 ENOUGH_STEPS = 3
-_MOST_LEAVES = 100_000
 
 
 @dataclass
@@ -41,7 +41,8 @@ class FlatOps:
         self._judged: set[Stack] = set()
 
     def find(self, call: Call, seen: Context) -> Iterator[FlatOp]:
-        if len(self._reached) > _MOST_LEAVES:
+        # To forget a leaf that was reached could raise a false alarm, so the check ends instead.
+        if len(self._reached) > tables.MOST_TENSORS:
             return
         for op, leaves in self._candidates(call, seen):
             leaves -= self._reached

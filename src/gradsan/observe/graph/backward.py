@@ -14,6 +14,7 @@ from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Call, Cut
 from gradsan.model.graph import State
 from gradsan.model.history import History
+from gradsan.model.tables import bound_by_line
 from gradsan.observe import stacks
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.graph.records import CUTS, FREED_BY, LAST_RUN, record_of, recorded, step_of
@@ -161,6 +162,7 @@ class Backward:
             newly_marked.append(metadata)
         if call.retains:
             return
+        bound_by_line(history.freers)
         for record in recorded(newly_marked):
             if record.stack:
                 history.freers[record.stack[0]] = call.stack

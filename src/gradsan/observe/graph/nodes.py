@@ -13,6 +13,7 @@ from typing import Any
 from gradsan._torch import module_calls, nodes
 from gradsan.model.history import History
 from gradsan.model.site import Site, Stack
+from gradsan.model.tables import bound_by_line
 from gradsan.observe import stacks
 from gradsan.observe.graph.records import Callers, Record, Span
 from gradsan.observe.graph.repeats import RepeatedCalls
@@ -23,7 +24,6 @@ FIRST_TICK = 64
 _LONGEST_TICK = 20_000
 SAFE_DEPTH = 6000
 """A deeper graph may overflow the C stack when it dies, if Python has seen its nodes."""
-_MOST_STACKS = 20_000
 
 
 class NodeRecorder:
@@ -220,6 +220,7 @@ class NodeRecorder:
             if stack[0] not in self._last_stack_by_site:
                 self.sampler.note_novelty()
                 self._records_by_place.clear()
+                bound_by_line(self._last_stack_by_site)
             self._last_stack_by_site[stack[0]] = stack
             self._last_stack_by_place.clear()
         # Inside a backward pass this may be a GPU's thread, which runs only while the user's waits.
@@ -232,8 +233,7 @@ class NodeRecorder:
         record.span = self.span
         record.stack = stack
         last_made = self.history.last_made
-        if len(last_made) > _MOST_STACKS:
-            last_made.clear()
+        bound_by_line(last_made)
         last_made[stack] = self.span.index
         return record
 

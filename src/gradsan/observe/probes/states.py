@@ -17,11 +17,11 @@ from gradsan._torch import compiler, tensor_info
 from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import LiveStateUsed
 from gradsan.model.site import Stack
+from gradsan.model.tables import bound_by_line
 from gradsan.observe import stacks
 from gradsan.observe.probes.base import Probe
 
 _MOST_ENTRIES = 10_000
-_MOST_LINES = 1000
 
 
 @dataclass
@@ -62,8 +62,7 @@ class StateProbe(Probe):
         tensor = state.get(name) if isinstance(state, dict) else None
         if weight is None or type(tensor) is not torch.Tensor:
             return
-        if len(self._times) > _MOST_LINES:
-            self._times.clear()
+        bound_by_line(self._times)
         self._times[stack] += 1
         reference = weakref.ref(tensor, partial(self._taken.pop, id(tensor)))
         step = self._current_step()

@@ -12,10 +12,10 @@ import torch
 
 from gradsan._torch import tensor_info
 from gradsan.model.events import Cut, Sources
+from gradsan.model.tables import bound_by_tensor
 
 UNKNOWN = Sources()
 _MOST_CUTS = 12
-_MOST_NUMBERS = 2000
 _FIRST_PRUNING = 1000
 _OPTIONS = (torch.dtype, torch.device, str, type(None))
 """The types of the arguments that say how to make a tensor, and are not its data."""
@@ -109,8 +109,7 @@ class Provenance:
         if type(value) is float:
             for cut in sources.cuts:
                 cut.total = (cut.total or 0.0) + value
-            if len(self._by_number) > _MOST_NUMBERS:
-                self._by_number.clear()
+            bound_by_tensor(self._by_number)
             self._by_number[id(value)] = value, sources
         elif type(value) not in (list, int):
             self._last_array = self._last_conversion

@@ -9,13 +9,12 @@ import torch
 from gradsan._torch import tensor_info
 from gradsan.model.events import GradWrite, HandUpdate, Traced, Write, ZeroGrad
 from gradsan.model.history import History
+from gradsan.model.tables import bound_by_tensor
 from gradsan.observe import stacks
 from gradsan.observe.trace import op_names
 from gradsan.observe.trace.cuts import Cuts, has_gradient_cut
 from gradsan.observe.trace.operands import PLAIN, Op
 from gradsan.observe.weights.ledger import GradientWatch
-
-_MOST_UPDATES = 100_000
 
 
 class Writes:
@@ -38,8 +37,7 @@ class Writes:
 
     def restart(self) -> None:
         self.leaves_read.clear()
-        if len(self._history.out_of_place_updates) > _MOST_UPDATES:
-            self._history.out_of_place_updates.clear()
+        bound_by_tensor(self._history.out_of_place_updates)
 
     def note_write(self, name: str, tensor: torch.Tensor, frame: FrameType) -> None:
         if frame.f_code.co_name == "_load_from_state_dict":

@@ -16,6 +16,7 @@ from gradsan._torch.optimizers import parameters_of
 from gradsan.model.events import Call, Replica
 from gradsan.model.history import History
 from gradsan.model.ledger import Entry
+from gradsan.model.tables import bound_by_tensor
 from gradsan.observe import stacks
 from gradsan.observe.device import NO, YES, Answer
 from gradsan.observe.threads import TrainingThreads
@@ -23,7 +24,6 @@ from gradsan.observe.weights import fingerprints
 
 Stamp = tuple[int, int]
 """The id and the version of a gradient. If both are as they were, so is the gradient."""
-_MOST_GRADIENTS = 100_000
 
 
 class GradientWatch:
@@ -118,8 +118,7 @@ class GradientWatch:
         memory = tensor_info.memory_of(gradient)
         if memory is None:
             return
-        if len(self._owners) > _MOST_GRADIENTS:
-            self._owners.clear()
+        bound_by_tensor(self._owners)
         self._owners[id(memory)] = weakref.ref(memory), id(leaf)
 
     def leaf_of(self, tensor: torch.Tensor) -> int | None:

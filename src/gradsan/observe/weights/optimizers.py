@@ -7,11 +7,11 @@ import torch
 from torch.optim import Optimizer
 
 from gradsan._torch.optimizers import parameters_of
+from gradsan.model import tables
 from gradsan.model.events import OptimizerBuilt, ParameterMade
 from gradsan.model.history import History
 from gradsan.observe import stacks
 
-_MOST_PARAMETERS = 100_000
 _COPYING = (
     "__deepcopy__",
     "_rebuild_parameter",
@@ -45,15 +45,22 @@ class Optimizers:
 
     def note_group(self, optimizer: Optimizer, frame: FrameType) -> None:
         """The optimizer has just been given a group of parameters."""
+        if len(self.history.optimizers) > tables.MOST_TENSORS:
+            self._forget_dead_optimizers()
         new = OptimizerBuilt(stacks.users_stack(frame))
         built = self.history.optimizers.setdefault(self.number(optimizer), new)
         built.step = self.history.step
         built.parameters_made = self._parameters_made
 
+    def _forget_dead_optimizers(self) -> None:
+        history = self.history
+        for number in history.optimizers.keys() - set(self._references):
+            del history.optimizers[number]
+            history.stepping.discard(number)
+
     def note_parameter(self, parameter: torch.Tensor, frame: FrameType) -> ParameterMade:
         history = self.history
-        if len(history.parameters) > _MOST_PARAMETERS:
-            history.parameters.clear()
+        tables.bound_by_tensor(history.parameters)
         self._forget_dead_leaf(id(parameter))
         made = ParameterMade(
             id(parameter),

@@ -11,11 +11,10 @@ import torch
 from gradsan._torch import tensor_info
 from gradsan.model.events import Call
 from gradsan.model.history import History
+from gradsan.model.tables import bound_by_tensor
 from gradsan.observe.device import YES, Question
 from gradsan.observe.weights import fingerprints
 from gradsan.observe.weights.fingerprints import Fingerprint
-
-_MOST_LEAVES = 100_000
 
 
 class LeafRecord:
@@ -119,5 +118,4 @@ class LeafRecords:
             elif record.attributes:
                 record.attributes = None
         self.departed += map(self.by_identity.pop, dead)
-        if len(self.by_identity) > _MOST_LEAVES:
-            self.by_identity.clear()
+        bound_by_tensor(self.by_identity)

@@ -14,6 +14,7 @@ from gradsan.kinds.step_order.deciding.missing_calls import (
 from gradsan.kinds.step_order.deciding.tally import OrderFault, Tally
 from gradsan.model.events import Call, HandUpdate, Update
 from gradsan.model.site import innermost
+from gradsan.model.tables import bound_by_tensor
 
 # Looking at a step slows it, so the extra steps have a budget, which grows slowly with the run.
 _FIRST_EXTRA_STEPS = 150
@@ -82,6 +83,8 @@ class OrderChecker:
 
     def _step_checker(self, optimizer: int) -> MissingStepChecker:
         if optimizer not in self._step_checkers:
+            bound_by_tensor(self._step_checkers)
+            bound_by_tensor(self._tallies)
             self._step_checkers[optimizer] = MissingStepChecker(optimizer)
         return self._step_checkers[optimizer]
 

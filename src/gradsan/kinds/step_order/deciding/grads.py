@@ -134,6 +134,7 @@ class GradTracker:
         self._used_is_nonzero.clear()
         for gradients in self.discarded.values():
             del gradients[:-_MOST_CALLS]
+        self._calls_at_last_step.clear()
         self._stamps_before_call = None
         self._row_began = next_call
 

@@ -11,6 +11,7 @@ from gradsan.model.events import Call, Cut, ParameterMade, RequiresGrad
 from gradsan.model.history import History
 from gradsan.model.leaves import LeafState
 from gradsan.model.site import Stack
+from gradsan.model.tables import MOST_TENSORS, bound_by_tensor
 
 FIRST_STEPS = 3
 """A leaf is first judged after so many steps, so that a run which ends early has a result."""
@@ -19,7 +20,6 @@ _ENOUGH_STEPS = 12
 _LAST_CHANCE = 3 * _ENOUGH_STEPS
 """A leaf that only some steps use is looked for until it has waited this long."""
 _REMADE_STEPS = 3
-_MOST_LEAVES = 10_000
 
 Leaves = dict[int, LeafState]
 
@@ -53,8 +53,7 @@ class LeafTracker:
         self._awaited_until: dict[int, int] = {}
 
     def note_flag(self, event: RequiresGrad) -> None:
-        if len(self.flags) > _MOST_LEAVES:
-            self.flags.clear()
+        bound_by_tensor(self.flags)
         self.flags[event.identity] = event
 
     def note_parameter(self, made: ParameterMade) -> None:
@@ -140,7 +139,7 @@ class LeafTracker:
         return due
 
     def _waiting(self, leaves: Leaves, history: History) -> list[LeafState]:
-        if len(self._waits) > _MOST_LEAVES + len(leaves):
+        if len(self._waits) > MOST_TENSORS + len(leaves):
             self._waits = {leaf: wait for leaf, wait in self._waits.items() if leaf in leaves}
             self._grad_inputs &= leaves.keys()
         waiting = []
