@@ -7,7 +7,8 @@ from collections import Counter, deque
 import gradsan
 import support
 from gradsan.kinds.step_order.deciding import grads
-from gradsan.model import tables
+from gradsan.model import history, tables
+from gradsan.observe import stacks
 from gradsan.observe.heap import members
 from gradsan.session import current
 
@@ -40,14 +41,14 @@ def attributes_of_gradsan():
 
 def entries(table):
     inner = table.values() if isinstance(table, dict) else ()
-    return max([len(table), *(len(item) for item in inner if isinstance(item, dict))])
+    return max([len(table), *(len(item) for item in inner if isinstance(item, dict | list))])
 
 
 def table_sizes():
     gc.collect()
     sizes = Counter()
     for name, item in attributes_of_gradsan():
-        if isinstance(item, dict | set | list | deque) and not getattr(item, "maxlen", None):
+        if isinstance(item, dict | set | list | deque):
             sizes[name] = max(sizes[name], entries(item))
     return sizes
 
@@ -56,6 +57,9 @@ def test_no_table_grows_with_the_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MOST_LINES", LIMIT)
     monkeypatch.setattr(tables, "MOST_TENSORS", LIMIT)
     monkeypatch.setattr(grads, "_MOST_CALLS", LIMIT // 2)
+    monkeypatch.setattr(history, "REMEMBERED", LIMIT)
+    monkeypatch.setattr(history, "REMEMBERED_TRACE", LIMIT)
+    monkeypatch.setattr(stacks, "_MOST_CODES_PER_FILE", LIMIT)
     namespace = {"kept": []}
     exec(support.PRELUDE, namespace)
     sizes = []

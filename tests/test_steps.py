@@ -38,6 +38,7 @@ RUNS = {
     "two loops in turn": ("a 0 a 0 b 0 b 0 a 0 a 0 b 0", 1, "1234567"),
     "a generator that waits for its critic": ("a 0 a 0 b 1 a 0 a 0 b 1", 2, "122344"),
     "a call that joins before the update": ("a 0 a 0 a b 0 a b 0", 1, "123344"),
+    "a call that joins a loop without an optimizer": ("a a a b a b", 0, "123344"),
     "an inner loop of grad()": ("a? a? b 0 a? a? b 0", 1, "111222"),
 }
 
@@ -46,3 +47,9 @@ RUNS = {
 def test_the_steps_of_the_calls(name):
     events, optimizers, steps = RUNS[name]
     assert steps_of(events, optimizers) == steps
+
+
+def test_a_cell_without_a_backward_call_is_no_step():
+    counter = StepCounter()
+    counter.start_next()
+    assert counter.step_of((), True, []) == 1

@@ -77,9 +77,8 @@ class CreationHook(Origins):
                 if self.unseen:
                     self.unseen -= 1
                 else:
-                    node.metadata["gradsan"] = note(
-                        2
-                    )  # looking at a frame costs, so this one is skipped
+                    # Looking at a frame costs, so this one is skipped.
+                    node.metadata[_HOOK_KEY] = note(2)
                 if may_be_deep[0]:
                     edges(node)
 

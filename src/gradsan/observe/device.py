@@ -15,6 +15,8 @@ import torch
 from gradsan._torch import hiding
 
 T = TypeVar("T")
+ANSWER_STEPS = 4
+"""How long a GPU is given before its answers are looked for again."""
 _UNANSWERED = -1
 _SLOTS = 1024
 _buffers: list[torch.Tensor] = []

@@ -37,8 +37,6 @@ from gradsan.observe.weights.ledger import GradientWatch
 from gradsan.observe.weights.optimizers import Optimizers
 from gradsan.observe.weights.recorder import WeightRecorder
 
-_MOST_STACKS = 64
-
 _lock = threading.RLock()
 """Held while the history is read or changed, since several threads may train."""
 if hasattr(os, "register_at_fork"):
@@ -165,7 +163,8 @@ class Recorder:
                 bound_by_line(self.nodes.repeats.open)
                 self.nodes.repeats.open.update(key)
                 backward = self._begin(calls.request(*arguments, **options), frame)
-            if self.sampler.calls_to_log and len(self._earlier_calls) < _MOST_STACKS:
+            if self.sampler.calls_to_log:
+                bound_by_line(self._earlier_calls)
                 self._earlier_calls[key] = backward.call
             return backward
         except Exception:

@@ -24,7 +24,6 @@ WALK_EVERY = 180
 TRACE_EVERY = 420
 _NAMING_STEPS = 6
 """For so many steps after anything new, the heap is searched for the variables that hold graphs."""
-_FIRST_PAUSE = 8
 
 
 class Schedule:
@@ -47,7 +46,7 @@ class Schedule:
         self._last_audit = 0
         self._last_change = 0
         self._ignores_changes_until = 1
-        self._pause_after_change = _FIRST_PAUSE
+        self._pause_after_change = 1
 
         self._walked_step = 0
         self._runs_in_walked_step: Counter[Stack] = Counter()

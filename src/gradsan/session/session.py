@@ -43,14 +43,11 @@ from gradsan.observe.weights.states import LeafStates
 from gradsan.session import out_of_memory
 from gradsan.session.context import Instruments, LiveContext
 from gradsan.session.dispatch import Dispatcher
-from gradsan.session.findings import FindingLog
+from gradsan.session.findings import MOST_FINDINGS, FindingLog
 from gradsan.session.outcomes import Outcomes
 
-_MOST_ERRORS = 1000
 _MOST_UNFINISHED_SEARCHES = 40
 """If routine searches of the heap keep running out of time, shorter ones take their place."""
-_FIRST_CALLS = 8
-"""Progress is reported at each of these, and from then on at each audit."""
 
 
 class Session:
@@ -171,7 +168,7 @@ class Session:
             probe.guarded(probe.before_walked_call)(backward)
         if self.recorder.sampler.schedule.names_holders(backward.call):
             self._remember_holders(backward)
-        if backward.call.index < _FIRST_CALLS:
+        if backward.call.index == 0:  # from then on, each audit reports it
             self._report_progress()
 
     def _remember_holders(self, backward: Backward) -> None:
@@ -215,7 +212,7 @@ class Session:
             for finding in self._diagnoses[key]:
                 finding.severity = "error"
             return self._diagnoses[key]
-        if len(self._diagnoses) > _MOST_ERRORS:
+        if len(self._diagnoses) > MOST_FINDINGS:
             self._diagnoses.clear()
         self._diagnoses[key] = self.explain(backward, error)
         return self._diagnoses[key]

@@ -20,8 +20,9 @@ from gradsan.observe.heap import holders, members, operands
 from gradsan.observe.recorder import Recorder
 
 _MOST_SUSPECTS = 2000
+"""Describing each tensor of a whole replay buffer would take seconds."""
 _MOST_CAUSES = 8
-_FRAMES_OF_DDP = 3
+"""An error can be among its own causes."""
 _WAITING = re.compile(
     r"Expected to have finished reduction.*did not receive grad for rank \d+: ([\d ]+)", re.DOTALL
 )
@@ -125,11 +126,11 @@ def describe(
 
 
 def _replica_that_raised(error: BaseException, recorder: Recorder) -> Replica | None:
-    innermost = entries(error)[:_FRAMES_OF_DDP]
-    selves = [id(members.frame_variables(entry.tb_frame).get("self")) for entry in innermost]
-    for replica in reversed(recorder.history.replicas):
-        if replica.identity in selves:
-            return replica
+    by_identity = {replica.identity: replica for replica in recorder.history.replicas}
+    for entry in entries(error):
+        running = id(members.frame_variables(entry.tb_frame).get("self"))
+        if running in by_identity:
+            return by_identity[running]
     return None
 
 

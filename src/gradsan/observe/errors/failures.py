@@ -25,7 +25,7 @@ from gradsan.observe.graph import functions
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.graph.records import record_of, stack_of
-from gradsan.observe.graph.snapshot import Snapshot
+from gradsan.observe.graph.snapshot import MOST_HOLDERS, Snapshot
 from gradsan.observe.heap import members
 from gradsan.observe.heap.holders import Heap
 from gradsan.observe.heap.links import Link
@@ -45,7 +45,6 @@ _BAD_GRADIENTS = re.compile(
     r"|a gradient different than None at position (?P<position>\d+))"
 )
 _TWICE = re.compile(r"Parameter at index (\d+).* has been marked as ready twice", re.DOTALL)
-_MOST_HOLDERS = 8
 _NODES_IN_SIGNATURE = 64
 
 
@@ -172,7 +171,7 @@ def _overwrite(failed: FailedCall, recorder: Recorder) -> Overwrite:
         save.is_parameter = True
     named = [link for link in links if not link.is_inside(torch.optim.Optimizer)]
     failure = Overwrite(
-        scene.call, saver, save, list(map(failed.heap.holder, named[:_MOST_HOLDERS]))
+        scene.call, saver, save, list(map(failed.heap.holder, named[:MOST_HOLDERS]))
     )
 
     optimizers = set()
@@ -245,7 +244,7 @@ def _unused_input(failed: FailedCall, recorder: Recorder) -> Failure:
     if tensor is None:
         return Failure(call)
     links = [link for link in failed.heap.tensors if link.value is tensor]
-    held = list(map(failed.heap.holder, links[:_MOST_HOLDERS]))
+    held = list(map(failed.heap.holder, links[:MOST_HOLDERS]))
     made = () if tensor.grad_fn is None else stack_of(tensor.grad_fn)
     cuts = () if tensor.requires_grad else recorder.tracer.sources_of(tensor).cuts
     return UnusedInput(

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import islice
 from types import FrameType
 
 import torch
@@ -21,9 +20,6 @@ from gradsan.observe.graph.records import CUTS, FREED_BY, LAST_RUN, record_of, r
 
 MOST_NODES = 200_000
 """A routine walk of a larger graph would stall the run."""
-_MANY_LEAVES = 100
-_CALLS_TO_SHARE_WITH = 256
-_CALLS_THAT_MAY_HAVE_RUN = 64
 
 
 class Backward:
@@ -81,8 +77,7 @@ class Backward:
 
     def _may_have_run(self, history: History) -> list[Call]:
         """The recent calls that were not walked, and may have run and retained these nodes."""
-        recent = islice(reversed(history.calls), _CALLS_THAT_MAY_HAVE_RUN)
-        unwalked = [call for call in list(recent) if call.retains and not call.was_walked]
+        unwalked = [call for call in history.calls if call.retains and not call.was_walked]
         if not unwalked or not self._ops:
             return []
         numbering = Numbering(history)
@@ -185,8 +180,7 @@ def _span_index(node: LiveNode) -> int:
 
 def _shared(leaves: frozenset[int], history: History) -> frozenset[int]:
     """An equal set of a recent call, if there is one. Each set costs 100 bytes a leaf."""
-    if len(leaves) > _MANY_LEAVES:
-        for call in islice(reversed(history.calls), _CALLS_TO_SHARE_WITH):
-            if call.depends == leaves:
-                return call.depends
+    for call in reversed(history.calls):
+        if call.depends == leaves:
+            return call.depends
     return leaves

@@ -29,14 +29,13 @@ from gradsan.observe.heap.stores import StoreFinder
 
 _LARGE_COLLECTION = 8
 _MOST_UNNAMED_LINES = 8
-_MOST_FOLLOWED_LINES = 64
+"""Each line costs a walk of all the graphs that it has made."""
 _FOLLOWED_ROUNDS = (1, 32)
 """Of each line, the nodes of these rounds get a hook."""
 _SPENT_STEPS = 3
 """A pile is spent if backward calls have gone through the graphs of so many of its steps."""
 _MANY_STEPS = 12
 _NODES_OF_LARGE_STEP = 2000
-_MOST_NODES_OF_STEP = 200_000
 Complete = Callable[[Snapshot], object]
 """Adds to a snapshot what only the recorder knows."""
 
@@ -164,7 +163,7 @@ class LiveHoldingVariable:
         for node in self._nodes:
             line = stack_of(node)
             rounds[line] += 1
-            if rounds[line] in _FOLLOWED_ROUNDS and len(rounds) <= _MOST_FOLLOWED_LINES:
+            if rounds[line] in _FOLLOWED_ROUNDS:
                 node.register_prehook(tripwire)
         return tripwire.fate
 
@@ -176,7 +175,7 @@ class LiveHoldingVariable:
 
 
 def _is_large_graph_of_one_step(roots: list[LiveNode]) -> bool:
-    ops = nodes.without_leaves(nodes.walk(roots, _MOST_NODES_OF_STEP) or ())
+    ops = nodes.without_leaves(nodes.walk(roots) or ())
     if len(ops) < _NODES_OF_LARGE_STEP:
         return False
     return len(set(map(step_of, ops))) <= 2  # a line after the backward call counts as the next

@@ -21,7 +21,6 @@ from gradsan.observe.sampler import Sampler
 
 FIRST_TICK = 64
 """A tick says that a forward pass has grown long. The first comes after so many nodes."""
-_LONGEST_TICK = 20_000
 SAFE_DEPTH = 6000
 """A deeper graph may overflow the C stack when it dies, if Python has seen its nodes."""
 
@@ -169,8 +168,7 @@ class NodeRecorder:
     def _tick(self, frame: FrameType | None) -> None:
         """Ticks thin out as the forward pass grows."""
         self.made_in_span += self._tick_after
-        interval = max(self.made_in_span // 4, FIRST_TICK // 2)
-        self._tick_after = min(interval, _LONGEST_TICK)
+        self._tick_after = max(self.made_in_span // 4, FIRST_TICK // 2)
         self._exchange_countdown(self._tick_after)
         if self.made_in_span > SAFE_DEPTH // 2:
             self.may_be_deep[0] = True

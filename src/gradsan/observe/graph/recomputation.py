@@ -22,7 +22,6 @@ from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.records import record_of
 
 _SAMPLED_VALUES = 64
-_MOST_COMPARED = 20_000
 _FIRST_SEEN = "gradsan.seen"
 """The key, in a node's metadata, of the number of the first Pass that came across it."""
 _pass_numbers = count()
@@ -133,7 +132,7 @@ class Recomputations:
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._latest: tuple[Pass, Pass] | None = None
         self._mismatches = AwaitingAnswers[Mismatch]()
-        self._comparisons_left = _MOST_COMPARED
+        self._compares_values = True
         self._is_on = True
 
     def install(self, undo: ExitStack) -> None:
@@ -164,7 +163,7 @@ class Recomputations:
         def on_save(tensor: torch.Tensor) -> None:
             with self._guarded():
                 first.note(tensor)
-                first.samples.append(sample_of(tensor) if self._comparisons_left > 0 else None)
+                first.samples.append(sample_of(tensor) if self._compares_values else None)
 
         return on_save
 
@@ -202,7 +201,6 @@ class Recomputations:
     ) -> None:
         if first is None or second is None or first.shape != second.shape:
             return
-        self._comparisons_left -= 1
         answer = differ(first, second)
         if answer.value is not False:
             self._mismatches.add(answer, mismatch)
@@ -244,7 +242,7 @@ class Recomputations:
         """The first difference in values, as far as the device has answered."""
         mismatches = list(self._mismatches.confirmed())
         if mismatches:
-            self._comparisons_left = 0  # all that follows differs too
+            self._compares_values = False  # all that follows differs too
         return mismatches[:1]
 
 

@@ -21,6 +21,7 @@ from typing import Any
 from gradsan._torch import nodes
 from gradsan._torch.nodes import LiveNode, next_sequence
 from gradsan._torch.origins import Origins
+from gradsan.model import tables
 from gradsan.model.history import History
 from gradsan.observe import stacks
 from gradsan.observe.graph.records import Record, Span, note_gap, unsettled
@@ -30,7 +31,6 @@ from gradsan.observe.sampler import Sampler
 SHORTEST = 6
 """With fewer nodes, switching the recording off and on costs more than it saves."""
 _RUNS_TO_TRUST = 2
-_MOST_PLACES = 5000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -143,7 +143,7 @@ class RepeatedCalls:
         caller_place = stacks.place_of(caller)
         if not called or caller_place in self._never_skipped:
             return
-        if len(self._callees) > _MOST_PLACES or not _can_follow(called[0]):
+        if len(self._callees) > tables.MOST_LINES or not _can_follow(called[0]):
             return
         new = Callee(_entry_path(caller_place, called))
         callee = self._callees.setdefault((first_place, caller_place), new)
@@ -219,7 +219,7 @@ class RepeatedCalls:
         was_irregular = callee.is_irregular
         if not callee.entry_path and len(template.lines) > 1:  # a library calls the user's code
             callee.entry_path = [call.caller_place]
-        del self._unnamed[:-_MOST_PLACES]
+        del self._unnamed[: -tables.MOST_LINES]
         self._unnamed.append((call.start, callee.learn(template)))
         self._decide_whether_to_skip(call, was_irregular=was_irregular)
 

@@ -11,13 +11,15 @@ from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.graph import Graph, Leaf, Node, Save, Shape
 from gradsan.model.history import History
 from gradsan.model.holder import Holder
+from gradsan.model.tables import bound_by_line
 from gradsan.observe.graph.records import CUTS, FREED_BY, HELD, record_of
 from gradsan.observe.heap.holders import Heap
 
 MOST_HOLDERS = 6
-_MOST_ATTRIBUTES = 1000
+"""Of one tensor. A list may hold it a million times."""
 _MANY_NODES = 500
 _MOST_ATTACHED = 1000
+"""Spelling out the path to each of a whole replay buffer's tensors would take seconds."""
 _ELEMENTWISE = frozenset({
     "Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Log", "Exp", "Abs", "Clone", "ToCopy"
 })  # fmt: skip
@@ -171,11 +173,12 @@ def _holders_by_node(heap: Heap) -> dict[LiveNode, tuple[Holder, ...]]:
 
 def remember_holders(heap: Heap, history: History) -> None:
     """By the time that a reuse fails, the variable has usually been given a new value."""
+    bound_by_line(history.held_graphs)
     for node, holders in _holders_by_node(heap).items():
         nodes.edges(node)  # Python has now seen the node, so it must not die recursively
         node.metadata.setdefault(HELD, holders)
         attributes = [str(holder) for holder in holders if holder.depth]
-        if not attributes or len(history.held_graphs) >= _MOST_ATTRIBUTES:
+        if not attributes:
             continue
         record = record_of(node)
         if record:

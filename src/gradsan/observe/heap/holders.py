@@ -39,6 +39,7 @@ FULL = Limits(300_000, 0.5, 256)
 
 _CONTAINERS = frozenset(map(id, (list, tuple, dict, set, OrderedDict)))
 _TURNS_PER_CLOCK_READING = 64
+"""Reading the thread's clock is a system call, which can cost more than a turn."""
 _MEMBERS_PER_OBJECT = 8
 """Listing so many members counts as much as visiting one object."""
 

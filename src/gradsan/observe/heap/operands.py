@@ -16,6 +16,7 @@ from gradsan.observe.heap import members
 _LOADS_A_NAME = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
 _DOES_NOTHING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
 _MOST_INSTRUCTIONS = 32
+"""Enough for one operand. Replaying a long script from its start would be slow."""
 _MOST_ITEMS = 1000
 
 

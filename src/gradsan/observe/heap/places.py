@@ -10,6 +10,7 @@ from gradsan.observe.heap.holders import Heap
 from gradsan.observe.heap.links import Link
 
 _NODES_OF_A_COPY = 3
+"""A leaf, its move and its cast. A larger graph is a result, and is not worth a walk."""
 
 
 class Places:

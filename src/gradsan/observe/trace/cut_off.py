@@ -12,7 +12,9 @@ from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.graph.records import stack_of
 
 _MOST_NODES = 50_000
+"""A walk of more would stall the op that cuts."""
 _MOST_TERMS = 24
+"""Without it, each `x + x` in a chain would double the number of terms."""
 _ADDS_OR_SCALES = LINEAR_OPS | VIEW_OPS | {"Mul", "Div"}
 _LEAVES = "gradsan.leaves"
 """The key in a node's metadata for the ids of the leaves under it."""

@@ -15,8 +15,6 @@ from gradsan.model.events import Dropped, Use
 from gradsan.model.history import History
 from gradsan.observe import stacks
 
-_MOST_WATCHED = 1000
-
 
 class DropWatch:
     def __init__(self, history: History) -> None:
@@ -27,8 +25,6 @@ class DropWatch:
         maker = _outside_torch(frame)
         # A library's model may compute more than its caller wants, which is no mistake.
         if maker is None or not stacks.is_users_frame(maker):
-            return
-        if len(self._watched) > _MOST_WATCHED:
             return
         identity = id(result)
         code = maker.f_code

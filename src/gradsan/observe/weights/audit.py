@@ -24,8 +24,6 @@ from gradsan.observe.weights.records import LeafRecord, LeafRecords
 
 STALLED_STEPS = 4
 """A weight that trained and then stands still for this long has to show again that it trains."""
-_ANSWER_STEPS = 4
-"""How long a GPU is given before its answers are looked for again."""
 
 
 @dataclass(slots=True)
@@ -181,7 +179,7 @@ class Auditor:
         if pending is None:
             return None
         if not pending.has_arrived:
-            self._schedule.walk_in(self._history.step + _ANSWER_STEPS)
+            self._schedule.walk_in(self._history.step + device.ANSWER_STEPS)
             return None
         self._pending = None
         for weight in pending.weights:

@@ -5,7 +5,7 @@ from gradsan._torch.nodes import ACCUMULATE_GRAD, LiveNode
 from gradsan.model.events import Call
 from gradsan.model.graph import VIEW_OPS, op_of
 from gradsan.model.leaves import StaleNodes
-from gradsan.observe.device import Answer
+from gradsan.observe.device import ANSWER_STEPS, Answer
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.graph.records import LAST_RUN
 from gradsan.observe.schedule import Schedule
@@ -14,7 +14,6 @@ from gradsan.observe.weights.fingerprints import Fingerprint
 _VALUES = "gradsan.values"
 """The key in a leaf's node for its fingerprints, by the calls that ran an old node above it."""
 _REMEMBERED_CALLS = 8
-_ANSWER_STEPS = 3
 _LAST_STEP_TO_HURRY = 12
 """Later in a run, a GPU's answer can wait for the next routine walk."""
 
@@ -55,7 +54,7 @@ class Reruns:
         answer = before.changed(tensor, wait=self._may_wait or was_written)
         if answer.value is None:
             if not self._unanswered and call.step < _LAST_STEP_TO_HURRY:
-                self._schedule.walk_in(call.step + _ANSWER_STEPS)
+                self._schedule.walk_in(call.step + ANSWER_STEPS)
             self._unanswered.append(answer)
         return bool(answer.value)
 

@@ -7,11 +7,11 @@ from gradsan.kinds.common import losses
 from gradsan.kinds.interface import Context
 from gradsan.kinds.untrained_parameter.deciding import idle, unreached
 from gradsan.kinds.untrained_parameter.deciding.inventory import Fault, Inventory
+from gradsan.model import tables
 from gradsan.model.events import Call, Cut, ParameterMade, RequiresGrad
 from gradsan.model.history import History
 from gradsan.model.leaves import LeafState
 from gradsan.model.site import Stack
-from gradsan.model.tables import MOST_TENSORS, bound_by_tensor
 
 FIRST_STEPS = 3
 """A leaf is first judged after so many steps, so that a run which ends early has a result."""
@@ -53,7 +53,7 @@ class LeafTracker:
         self._awaited_until: dict[int, int] = {}
 
     def note_flag(self, event: RequiresGrad) -> None:
-        bound_by_tensor(self.flags)
+        tables.bound_by_tensor(self.flags)
         self.flags[event.identity] = event
 
     def note_parameter(self, made: ParameterMade) -> None:
@@ -139,7 +139,7 @@ class LeafTracker:
         return due
 
     def _waiting(self, leaves: Leaves, history: History) -> list[LeafState]:
-        if len(self._waits) > MOST_TENSORS + len(leaves):
+        if len(self._waits) > tables.MOST_TENSORS + len(leaves):
             self._waits = {leaf: wait for leaf, wait in self._waits.items() if leaf in leaves}
             self._grad_inputs &= leaves.keys()
         waiting = []

@@ -1,0 +1,167 @@
+"""Which steps get a closer look: enough to see a fault, and few enough to be cheap."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import gradsan
+from gradsan.model.events import Call
+from gradsan.model.site import Site
+from gradsan.observe import budget, sampler
+from gradsan.observe.graph import backward
+from gradsan.observe.heap import holders, stores
+from gradsan.observe.schedule import Schedule
+from gradsan.session import current
+from gradsan.session import session as sessions
+
+LINE = (Site("main.py", 1),)
+
+
+@pytest.fixture
+def brief_trace(monkeypatch):
+    monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
+
+
+def calls_of(step, steps, **options):
+    with gradsan.watch(**options):
+        session = current.session()
+        for number in range(steps):
+            step(number)
+        session.recorder.settle()
+    return list(session.history.calls)
+
+
+def walked(calls):
+    return [call.step for call in calls if call.was_walked]
+
+
+def traced(calls):
+    return [call.step for call in calls if call.traced]
+
+
+def step_on(size):
+    weight = torch.ones(size, requires_grad=True)
+    return lambda number: weight.sum().backward()
+
+
+def test_a_small_program_is_traced_whole():
+    assert len(traced(calls_of(step_on(2), 100))) == 100
+
+
+def test_a_program_with_large_tensors_is_not():
+    assert len(traced(calls_of(step_on(50_000), 100))) < 60
+
+
+def test_the_trace_ends_also_if_the_steps_have_next_to_no_ops():
+    assert len(traced(calls_of(step_on(2), 480))) < 400
+
+
+def test_the_trace_of_one_long_forward_pass_ends(monkeypatch):
+    monkeypatch.setattr(sampler, "MOST_TRACED_OPS", 50)
+    value = torch.ones(2)
+    with gradsan.watch():
+        assert current.session().recorder.tracer.is_on
+        for _ in range(60):
+            value = value + 1
+        assert not current.session().recorder.tracer.is_on
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_few_steps_of_a_loop_are_walked_unless_all_are_asked_for():
+    assert len(walked(calls_of(step_on(2), 100))) < 50
+    assert len(walked(calls_of(step_on(2), 100, trace=True))) == 100
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_parameter_that_is_made_in_every_step_does_not_keep_the_looks_going():
+    step = step_on(2)
+    calls = calls_of(lambda number: (nn.Parameter(torch.ones(1)), step(number)), 200)
+    assert len(walked(calls)) < 50
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_nor_does_a_bad_batch_in_every_third_step():
+    weight = torch.ones(2, requires_grad=True)
+
+    def step(number):
+        (weight.sum() + (float("inf") if number % 3 == 0 else 0)).backward()
+
+    assert len(walked(calls_of(step, 200))) < 100
+
+
+def test_a_graph_that_is_too_large_is_not_walked(monkeypatch):
+    monkeypatch.setattr(backward, "MOST_NODES", 3)
+    weight = torch.ones(2, requires_grad=True)
+    assert walked(calls_of(lambda number: weight.sin().cos().exp().sum().backward(), 3)) == []
+
+
+def test_walks_of_one_model_share_their_set_of_leaves():
+    first, second = calls_of(step_on(2), 2)
+    assert first.depends is second.depends
+
+
+def test_early_looks_are_free_at_first_and_are_then_earned_by_time(monkeypatch):
+    now = 0
+    monkeypatch.setattr(budget.time, "monotonic", lambda: now)
+    allowed = budget.Budget()
+    allowed.spend(50_000)
+    assert allowed.has_room
+    allowed.spend(200_000)
+    assert not allowed.has_room
+    now = 3600
+    assert allowed.has_room
+
+
+def test_audits_thin_out_when_nothing_changes():
+    schedule = Schedule(every_step=True)
+    audits = 0
+    for step in range(1, 201):
+        call = Call(step - 1, step, LINE)
+        schedule.count(call)
+        audits += schedule.audits(call)
+    assert 10 < audits < 30
+
+
+def test_an_inner_loop_of_an_earlier_step_does_not_stop_a_later_trace():
+    schedule = Schedule(every_step=False)
+    walks = [schedule.walks(Call(index, 1, LINE)) for index in range(5)]
+    assert walks == [True, True, True, False, False]
+    schedule.trace_after(50)
+    assert schedule.traces_after(Call(5, 50, LINE))
+
+
+@pytest.mark.parametrize(
+    ("previous", "is_walked"),
+    [({}, True), ({"retains": True}, False), ({"leaves": frozenset()}, False)],
+    ids=["may have freed them unseen", "retained them", "was walked itself"],
+)
+def test_old_nodes_are_walked_only_if_the_call_before(previous, is_walked):
+    earlier = Call(0, 1, LINE, sequences=range(10, 10), **previous)
+    call = Call(1, 1, LINE, top_sequence=5)
+    assert Schedule(every_step=False).walks_to_see_what_is_freed(call, earlier) is is_walked
+
+
+def test_searches_of_the_heap_get_shorter_if_they_keep_running_out(monkeypatch):
+    search, limits = holders.search, []
+    monkeypatch.setattr(sessions, "_MOST_UNFINISHED_SEARCHES", 2)
+    monkeypatch.setattr(holders, "ROUTINE", holders.Limits(0, 0, 8))
+    monkeypatch.setattr(
+        holders, "search", lambda *given, **options: limits.append(given[1]) or search(*given, **options)
+    )
+    calls_of(step_on(2), 5)
+    assert limits.count(holders.BRIEF) == 3
+
+
+def test_the_search_for_a_line_that_stores_ends_if_none_does(monkeypatch):
+    monkeypatch.setattr(stores, "_MOST_EVENTS", 20)
+    if sys.gettrace():
+        pytest.skip("a debugger or coverage has the trace function")
+    finder = stores.StoreFinder({})
+    finder.find("kept", lambda: 3)
+    tracers = []
+    for _ in range(50):
+        tracers.append(sys.gettrace())
+    finder.stop()
+    assert tracers[0] and not tracers[-1]
