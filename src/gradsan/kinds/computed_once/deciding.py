@@ -35,7 +35,7 @@ def _is_a_target(reuse: Reuse) -> bool:
         reuse.frontier, lambda node: node in frontier or len(graph.inputs_of(node)) == 1
     )
     for node in derived:
-        if node.op not in _COMPARISONS or node in frontier:
+        if node.op not in _COMPARISONS:
             continue
         if any(leaf.identity in reuse.source_ids for leaf in reuse.leaves_beside([node])):
             return True

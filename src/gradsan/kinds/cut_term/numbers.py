@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gradsan.model.events import Constant, Cut
 from gradsan.model.site import Stack
+from gradsan.model.tables import bound_by_line
 
 ENOUGH_STEPS = 3
-_MOST_LINES = 200
 _SINGLE_PRECISION = 1e-6
 _DOUBLE_PRECISION = 1e-11
 
@@ -30,8 +30,7 @@ class NumberSources:
     def source_of(self, constant: Constant, escapes: dict[Stack, Cut]) -> Cut | None:
         if not escapes:
             return None
-        if constant.stack not in self._samples and len(self._samples) > _MOST_LINES:
-            return None
+        bound_by_line(self._samples)
         earlier = self._samples.get(constant.stack, [])[-ENOUGH_STEPS:]
         samples = self._samples[constant.stack] = [*earlier, Sample(constant.value, escapes)]
         values = [sample.value for sample in samples if sample.value is not None]

@@ -14,8 +14,6 @@ from gradsan.model.site import Stack
 from gradsan.model.words import quoted
 from gradsan.source import naming, syntax
 
-_MOST_COUNTED_ITEMS = 100
-
 
 class Candidate(NamedTuple):
     score: float
@@ -31,7 +29,7 @@ class VariableRanking:
     def __init__(self, reuse: Reuse, *, carried: bool) -> None:
         self._reuse = reuse
         self._carried = carried
-        self._items_in = _items_per_collection(reuse.frontier[:_MOST_COUNTED_ITEMS])
+        self._items_in = _items_per_collection(reuse.frontier)
 
     def values(self) -> list[Value]:
         """The variables through which the old graph is reused, best first, one per crossing."""

@@ -202,7 +202,7 @@ def _is_handed_to_a_helper(reuse: Reuse) -> bool:
 
 def trains_peers(reuse: Reuse) -> bool:
     """Whether the loop goes over networks that all feed the shared value, and steps one a round."""
-    if not reuse.stepped or not reuse.stepped < reuse.source_optimizers:
+    if not reuse.stepped < reuse.source_optimizers:
         return False
     waiting = reuse.source_optimizers - reuse.stepped
     # Peers are built by the same line, or run by the same line.

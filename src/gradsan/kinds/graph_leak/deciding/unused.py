@@ -11,9 +11,8 @@ from gradsan.model.site import Stack
 # A pile above either size is worth a suspicion before the run ends.
 _LARGE_BYTES = 64 * 2**20
 _LARGE_NODES = 100_000
-# By what factor the forward pass must grow before a variable gets another snapshot.
-_SHORTEST_WAIT = 1.2
 _LONGEST_WAIT = 64
+"""A growing pile gets another snapshot once the forward pass has grown by this factor."""
 
 
 @dataclass
@@ -92,7 +91,7 @@ class UnusedGraphs:
         if largeness > 1 or _is_training(seen):
             wait: float = _LONGEST_WAIT
         else:
-            wait = min(max(1 / largeness, _SHORTEST_WAIT), _LONGEST_WAIT)
+            wait = min(1 / largeness, _LONGEST_WAIT)
         self._nodes_at_next_look[variable.name] = nodes * wait
         return pile
 
