@@ -50,6 +50,12 @@ FAULTY = {
             return error + 0.01 * weights["0.weight"].abs().sum()
         train(loss_of)
     """,
+    "a loss that is given a dimension, as for DataParallel": """
+        def loss_of(code, error):
+            sparsity = code.abs().mean().detach()  # here
+            return (error + sparsity).unsqueeze(0)
+        train(loss_of)
+    """,
 }
 LOOK_ALIKES = {
     "a pull towards weights that were copied through .data": """
@@ -94,6 +100,36 @@ LOOK_ALIKES = {
         def loss_of(code, error):
             top = code.max().detach()
             return error + (code - top).exp().sum().log() + top
+        train(loss_of)
+    """,
+    "a constant that is divided by a sum with a detached part": """
+        train(lambda code, error: torch.ones(()) / (error + code.abs().mean().detach()))
+    """,
+    "a fixed offset beside a number for the log": """
+        def loss_of(code, error):
+            print(code.abs().mean().item())
+            return error + 0.5
+        train(loss_of)
+    """,
+    "a changing offset beside predictions that go to NumPy": """
+        offsets = (0.9**step for step in range(1, 99))
+        def loss_of(code, error):
+            print(code.argmax(1).numpy())
+            return error + next(offsets)
+        train(loss_of)
+    """,
+    "a term that has had its own backward, and is added for the log": """
+        def loss_of(code, error):
+            decay = encoder.weight.pow(2).sum()
+            decay.backward()
+            return error + decay.detach()
+        train(loss_of)
+    """,
+    "a detached term in a score whose gradient is only looked at": """
+        def loss_of(code, error):
+            score = error + encoder.weight.pow(2).sum().detach()
+            print(torch.autograd.grad(score, code, retain_graph=True))
+            return error
         train(loss_of)
     """,
 }

@@ -83,4 +83,13 @@ LOOK_ALIKES = {
         for x in torch.randn(8, 8, 4):
             head(features_of(x, training=False)).mean().item()
     """,
+    "a codebook that follows a running mean": """
+        codebook = nn.Parameter(torch.randn(4, 4))
+        optimizer.add_param_group({"params": [codebook]})
+        def features_of(x):
+            nearest = F.one_hot(torch.cdist(x, codebook).argmin(1), 4).float()
+            codebook.data.lerp_(nearest.T @ x, 0.1)
+            return layer(nearest)
+        train(features_of)
+    """,
 }
