@@ -1,6 +1,7 @@
 """A run that stops learning is reported, whenever that begins, and a correct one is not."""
 
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import support
 from gradsan.launch.suspicions import PATIENCE_SECONDS, LastingSuspicions
 from gradsan.model.finding import Finding
 from gradsan.observe import sampler
-from gradsan.observe.graph import held_graphs
+from gradsan.observe.graph import held_bytes, held_graphs
 from gradsan.observe.heap import holders
 from gradsan.observe.weights.fingerprints import Fingerprint
 from gradsan.session import current
@@ -457,7 +458,10 @@ def test_a_leak_is_told_alike_from_a_sample_of_its_steps(backward, stored, watch
 
     whole = leak()
     monkeypatch.setattr(held_graphs, "_NODES_OF_LARGE_STEP", 10)
+    estimate = mock.Mock(wraps=held_bytes._estimate)
+    monkeypatch.setattr(held_bytes, "_estimate", estimate)
     sampled = leak()
+    assert estimate.called
     assert (sampled.message, sampled.origin.line) == (whole.message, whole.origin.line)
     exact_bytes = whole.figures.pop("bytes_per_step")
     assert sampled.figures.pop("bytes_per_step") == pytest.approx(exact_bytes, rel=0.02, abs=16)

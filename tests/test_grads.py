@@ -15,6 +15,7 @@ from gradsan._torch import tensor_info
 from gradsan.session import current
 from gradsan.session.findings import FindingLog
 from gradsan.session.session import Session
+from gradsan.session.views import base
 from gradsan.session.views.gradients import GradientView
 
 MODEL = """
@@ -418,3 +419,26 @@ def test_a_nan_is_named_and_bad_input_is_refused():
     assert [(row.norm, row.reason) for row in gradsan.grads(model)] == [(None, "NaN or infinite")]
     with pytest.raises(TypeError, match=r"nn\.Module"):
         gradsan.grads(model.weight)
+
+
+def test_a_step_that_never_comes_does_not_keep_the_view_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "_LONGEST_ACCUMULATION", 5)
+    source = """
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(20):
+            model(torch.ones(2)).backward()
+    """
+    assert viewed(source, tmp_path, steps=1).samples
+
+
+def test_a_few_rows_of_a_large_embedding_do_not_pass_for_no_update(tmp_path):
+    source = """
+        table = nn.Embedding(100_000, 2)
+        optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            table(torch.tensor([1, 4, 7])).sum().backward()
+            optimizer.step()
+    """
+    assert viewed(source, tmp_path).problem == ""

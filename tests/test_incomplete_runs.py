@@ -87,3 +87,15 @@ def test_pytest_says_what_was_not_checked(tmp_path):
     printed = forked.python("-m", "pytest", "--gradsan", path, cwd=tmp_path).stdout
     assert "gradsan: 1 test took too few steps to rule out graph-leak" in printed
     assert "test_unwatched, stopped watching" in printed and "error[forbidden-operation]: `weight`" in printed
+
+
+def test_a_forked_worker_does_not_count_its_parents_calls(tmp_path):
+    source = """
+        import multiprocessing
+        for _ in range(3):
+            torch.ones(1, requires_grad=True).backward()
+        worker = multiprocessing.get_context("fork").Process(target=print)
+        worker.start()
+        worker.join()
+    """
+    assert forked.run(support.write(tmp_path, source), cwd=tmp_path)[1]["backward_calls"] == 3

@@ -1,15 +1,17 @@
 """On a large or odd program, what gradsan keeps, reads and prints stays small."""
 
-import pytest
+import gc
+import sys
+
 import torch
 from torch import nn
 
 import gradsan
 import support
 from gradsan._torch import nodes, saves
-from gradsan.observe import sampler
 from gradsan.observe.errors import crashes
-from gradsan.observe.graph import held_graphs, recomputation, snapshot
+from gradsan.observe.graph import recomputation, snapshot
+from gradsan.observe.heap import holders
 from gradsan.observe.trace import provenance
 from gradsan.observe.trace.operands import Op
 from gradsan.observe.weights import gradients
@@ -64,13 +66,20 @@ def test_a_deep_recursion_gives_a_short_stack():
 
 
 def test_a_tensor_that_is_held_many_times_has_few_holders():
-    with gradsan.watch() as watch:
-        losses = [chain(1)] * 100
-        losses[0].backward()
-        with pytest.raises(RuntimeError):
-            losses[0].backward()
-        assert len(current.session().history.held_graphs) < 8
-    assert watch.findings[0].kind == "shared-graph"
+    losses = [chain(1)] * 100
+    taken = snapshot.take(losses[:1])
+    taken.name_from(holders.search([sys._getframe()], holders.FULL))
+    assert 1 < len(taken.graph.root_nodes[0].holders) < 8
+
+
+def test_a_tensor_in_the_middle_of_a_long_list_is_named(watched):
+    source = """
+        losses = [None] * 1001
+        losses[500] = torch.ones(1, requires_grad=True).exp()
+        losses[500].backward()
+        losses[500].backward()
+    """
+    assert watched(source).findings[0].names == ["losses"]
 
 
 def test_one_freed_node_stands_for_the_others_of_its_line(monkeypatch):
@@ -85,29 +94,6 @@ def test_one_freed_node_stands_for_the_others_of_its_line(monkeypatch):
 def test_a_walk_leaves_nothing_on_a_graph_that_is_shallow():
     loss = chain(20)
     assert not any(node.metadata for node in nodes.walk([loss.grad_fn]))
-
-
-LARGE_STEPS = """
-    weight, kept = torch.ones(100, requires_grad=True), []
-    for _ in range(60):
-        value = weight
-        for _ in range(12):
-            value = value.sin()
-        kept.append(value.sum())
-        kept[-1].backward(retain_graph=True)
-"""
-
-
-def test_a_leak_of_large_steps_is_measured_on_a_few_of_them(watched, monkeypatch):
-    source = LARGE_STEPS
-    reads = counted(monkeypatch, saves, "read")
-    whole = {finding.kind: finding.figures for finding in watched(source).findings}
-    reads_of_whole = len(reads)
-    reads.clear()
-    monkeypatch.setattr(held_graphs, "_NODES_OF_LARGE_STEP", 10)
-    sampled = {finding.kind: finding.figures for finding in watched(source).findings}
-    assert sampled["graph-leak"] == pytest.approx(whole["graph-leak"], rel=0.05)
-    assert len(reads) < reads_of_whole / 2
 
 
 def test_a_sum_of_many_cut_values_remembers_few_of_the_cuts():
@@ -163,13 +149,15 @@ def test_a_gradient_passes_a_weight_that_is_transposed_first():
     assert not routes.of([id(second.weight)]).passed & routes.of([id(first.weight)]).leaves
 
 
-def test_a_call_whose_length_keeps_changing_is_not_learned_for_each(monkeypatch):
-    monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
+def test_a_call_whose_length_keeps_changing_is_not_learned_for_each():
     cell = nn.RNN(1, 1)
     with gradsan.watch():
         callees = current.session().recorder.nodes.repeats._callees
-        for length in range(1, 30):
-            cell(torch.ones(length, 1, 1))[0].sum().backward()
+        for _ in range(3):
+            loss = 0
+            for length in range(1, 12):
+                loss += cell(torch.ones(length, 1, 1))[0].sum()
+            loss.backward()
     assert 1 < max(len(callee.templates) for callee in callees.values()) < 6
 
 
@@ -182,7 +170,7 @@ def test_old_wrappers_of_one_model_are_forgotten(one_rank):
 
 
 def test_a_row_of_the_memory_tables_is_short(tmp_path):
-    line = "loss = sum(torch.ones(9, requires_grad=True).exp().sum() for _ in range(50))  # " + "long " * 200
+    line = "loss = sum(torch.ones(size, requires_grad=True).exp().sum() for size in range(50))  # " + "long " * 200
     path = support.write(
         tmp_path,
         f"import gradsan\n{line}\nrow = gradsan.memory(loss).by_line[0]\nprint(len(row.source), len(row.tensors))",
@@ -190,3 +178,19 @@ def test_a_row_of_the_memory_tables_is_short(tmp_path):
     characters, tensors = map(int, support.watched(path).printed.split())
     assert 50 < characters < 300
     assert 0 < tensors < 5
+
+
+def test_dead_weights_and_optimizers_are_forgotten():
+    with gradsan.watch(trace=True):
+        session = current.session()
+        taking_their_ids = []
+        for _ in range(30):
+            weight = nn.Parameter(torch.ones(1))
+            optimizer = torch.optim.SGD([weight], lr=0.1)
+            weight.sum().backward()
+            del weight, optimizer
+            taking_their_ids += [torch.ones(1), nn.Identity()]
+        gc.collect()
+        chain(1).backward()
+        assert session.recorder.optimizers.numbers == {}
+        assert len(session._outcomes.auditor.records.by_identity) < 3

@@ -236,3 +236,38 @@ def test_a_brief_glance_finds_a_local_state_among_many_globals():
     exec("def glance(memory): return holders.search([sys._getframe()], holders.BRIEF)", names)
     heap = names["glance"]({"state": torch.ones(1)})
     assert heap.gave_up and [str(heap.holder(link)) for link in heap.tensors] == ["memory['state']"]
+
+
+def test_a_finding_is_handed_to_the_watch_around_and_printed_once(capfd):
+    with gradsan.watch() as outer:
+        with gradsan.watch(), support.all_warnings():
+            assert (torch.ones(1, requires_grad=True) * 2).grad is None
+    assert capfd.readouterr().err.count("warning[non-leaf-grad]") == 1
+    assert [finding.kind for finding in outer.findings] == ["non-leaf-grad"]
+
+
+def test_an_error_that_the_program_outlives_becomes_a_warning():
+    weight = torch.ones(1, requires_grad=True)
+    with gradsan.watch() as watch:
+        loss = weight.exp()
+        loss.backward()
+        with pytest.raises(RuntimeError):
+            loss.backward()
+        assert watch.findings[0].severity == "error"
+        weight.exp().backward()
+        assert watch.findings[0].severity == "warning"
+
+
+def test_a_pass_that_gradsan_refuses_to_begin_is_diagnosed():
+    with gradsan.watch() as watch:
+        hidden = torch.ones(1, requires_grad=True).exp()
+        hidden.sin().backward()
+        with pytest.raises(RuntimeError, match="cannot run"):
+            gradsan.backward(hidden.cos(), keep=[hidden])
+    assert [finding.kind for finding in watch.findings] == ["shared-graph"]
+
+
+def test_a_new_watch_reads_an_edited_file_again(watched):
+    for name in ("first", "second"):
+        (finding,) = watched(f"{name} = torch.ones(1, requires_grad=True) * 2\n{name}.grad").findings
+        assert any(name in event.source for event in finding.events)

@@ -15,6 +15,7 @@ from gradsan._torch import nodes, origins
 from gradsan.observe import sampler
 from gradsan.observe.graph.records import record_of
 from gradsan.observe.graph.repeats import RepeatedCalls
+from gradsan.session import current
 from support import here
 
 pytestmark = pytest.mark.usefixtures("each_way")
@@ -193,3 +194,43 @@ def test_a_frame_that_outlives_the_watch_switches_nothing_on():
     del caught
     gc.collect()
     assert not torch._C.is_anomaly_enabled()
+
+
+def test_unrecorded_nodes_count_as_made():
+    model = layers()
+    with gradsan.watch():
+        session = current.session()
+        for step in range(50):
+            kept = []
+            for _ in range(8 if step == 49 else 1):
+                kept.append(model(torch.ones(1, 2)))
+            if step < 49:
+                kept[0].sum().backward()
+        assert origins.record_of(kept[0].grad_fn.metadata) is None
+        assert session.recorder.nodes.made_in_span >= 64
+
+
+def test_the_lines_of_an_unrecorded_call_count_as_run():
+    def forward(x):
+        x = x.sin().cos().tanh()
+        return x.exp().sin().cos()
+
+    weight = torch.ones(1, requires_grad=True)
+    with gradsan.watch():
+        session = current.session()
+        for _ in range(50):
+            forward(weight).backward()
+        session.recorder.settle()
+        assert set(session.history.last_made.values()) == {49}
+
+
+def test_all_nodes_are_recorded_now_and_then():
+    """So that a branch with as many nodes as the usual one is noticed."""
+    model, recorded = layers(), []
+    with gradsan.watch():
+        for step in range(190):
+            out = model(torch.ones(1, 2))
+            if step > 130 and origins.record_of(out.grad_fn.metadata):
+                recorded.append(step)
+            out.sum().backward()
+    assert recorded

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradsan
+from gradsan.kinds import Detector
 from gradsan.model.events import Call
 from gradsan.model.site import Site
 from gradsan.observe import budget, sampler
@@ -15,6 +16,8 @@ from gradsan.observe.heap import holders, stores
 from gradsan.observe.schedule import Schedule
 from gradsan.session import current
 from gradsan.session import session as sessions
+from gradsan.session.findings import FindingLog
+from gradsan.session.session import Session
 
 LINE = (Site("main.py", 1),)
 
@@ -165,3 +168,79 @@ def test_the_search_for_a_line_that_stores_ends_if_none_does(monkeypatch):
         tracers.append(sys.gettrace())
     finder.stop()
     assert tracers[0] and not tracers[-1]
+
+
+def late(action):
+    """A loop that has long settled, and does something new in its step 150."""
+    step = step_on(2)
+    return calls_of(lambda number: (number == 149 and action(), step(number)), 160)
+
+
+NEW_THINGS = {
+    "a line": lambda: torch.ones(1, requires_grad=True).exp(),
+    "a parameter": lambda: nn.Parameter(torch.ones(1)),
+}
+
+
+@pytest.mark.usefixtures("brief_trace")
+@pytest.mark.parametrize("name", NEW_THINGS)
+def test_something_new_in_a_settled_loop_gets_a_look(name):
+    assert 151 not in traced(late(lambda: None))
+    assert 151 in traced(late(NEW_THINGS[name]))
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_kind_gets_the_step_that_it_asks_for():
+    class Asking(Detector):
+        kind = "asking"
+
+        def on_backward(self, call, seen):
+            if call.step == 1:
+                seen.walk_in(150)
+            return ()
+
+    session = Session(FindingLog(), also=[Asking()])
+    current.push(session)
+    try:
+        for number in range(160):
+            step_on(2)(number)
+    finally:
+        current.pop(session, "finished")
+    assert [step for step in walked(session.history.calls) if step > 140] == [150]
+
+
+def test_training_is_traced_though_making_the_data_used_up_the_trace(monkeypatch):
+    monkeypatch.setattr(sampler, "MOST_TRACED_OPS", 50)
+    with gradsan.watch():
+        data = [torch.ones(2) + number for number in range(60)]
+        layer = nn.Linear(2, 1)
+        torch.optim.SGD(layer.parameters(), lr=0.1)
+        layer(data[0]).backward()
+        assert current.session().history.calls[0].traced
+
+
+def test_a_long_forward_pass_stops_reading_whole_stacks(monkeypatch):
+    monkeypatch.setattr(sampler, "_LONGEST_EXACT_FORWARD", 100)
+    value = torch.ones(1, requires_grad=True)
+    with gradsan.watch():
+        for _ in range(200):
+            value = value.sin()
+        assert not current.session().recorder.sampler.whole_stacks
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_settled_loop_is_logged_in_batches_and_no_call_is_lost():
+    step, waiting = step_on(2), []
+    with gradsan.watch():
+        session = current.session()
+        for number in range(170):
+            step(number)
+            waiting.append(len(session.recorder.log.entries))
+    assert not any(waiting[:24])
+    assert max(waiting) > 20
+    assert [call.step for call in session.history.calls] == list(range(1, 171))
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_long_run_is_traced_again():
+    assert max(traced(calls_of(step_on(2), 600))) > 200

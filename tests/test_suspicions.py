@@ -1,10 +1,18 @@
 """What only the rest of the run can tell from a fault: graphs that wait, windows, targets and retained graphs."""
 
 import pytest
+import torch
 
+import events
 import forked
+import gradsan
 import support
+from gradsan.kinds import Provisional
+from gradsan.model.finding import Finding
+from gradsan.model.history import History
 from gradsan.observe.heap import holders
+from gradsan.session.findings import FindingLog
+from gradsan.session.suspicions import Suspicions
 
 ACTOR_CRITIC = """
     actor, critic = nn.Linear(4, 2), nn.Linear(4, 1)
@@ -180,3 +188,24 @@ def test_what_a_custom_backward_retains_is_not_blamed_on_the_call_around_it(watc
     """
     outcome = watched(source)
     assert (outcome.error, outcome.kinds) == (None, [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "steps", "stands"), [("finished", 5, 1), ("cut short", 5, 0), ("cut short", 500, 1)]
+)
+def test_a_run_that_is_cut_short_soon_does_not_prove_that_a_turn_never_comes(ending, steps, stands):
+    log = FindingLog()
+    suspicions = Suspicions(log, pytest.fail)
+    suspicions.add(Provisional(Finding("step-order", "never steps"), awaits_turn=True), step=1)
+    suspicions.review(events.Seen(History(step=steps), ending=ending))
+    assert len(log.findings()) == stands
+
+
+def test_a_backbone_in_eval_mode_does_not_make_training_an_evaluation():
+    backbone = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(5)]).eval()
+    head = torch.nn.Sequential(torch.nn.Linear(500, 500), torch.nn.Tanh())
+    with gradsan.watch() as watch:
+        torch.optim.SGD(head.parameters(), lr=0.1)
+        outputs = [backbone(head(torch.ones(100, 500))) for _ in range(120)]
+        assert watch.findings == []
+        torch.stack([output.sum() for output in outputs]).sum().backward()

@@ -11,7 +11,8 @@ from torch.utils import checkpoint
 
 import gradsan
 import support
-from gradsan.model.events import Cut, RequiresGrad, Write, ZeroGrad
+from gradsan.model.events import Cut, GradWrite, HandUpdate, RequiresGrad, Write, ZeroGrad
+from gradsan.observe import sampler
 from gradsan.session import current
 from support import here
 
@@ -184,3 +185,80 @@ def test_selective_checkpointing_gives_the_same_gradient():
     with gradsan.watch() as watch:
         watched = gradient()
     assert torch.equal(watched, gradient()) and watch.findings == []
+
+
+BY_HAND = {
+    "weight.data.sub_(weight.grad)": HandUpdate,
+    "weight.data = weight.data - weight.grad": HandUpdate,
+    "weight.grad.mul_(2)": GradWrite,
+    "weight.grad = torch.ones(2)": GradWrite,
+    "weight.grad.data.zero_()": ZeroGrad,
+    "weight.grad = None": ZeroGrad,
+}
+
+
+@pytest.mark.parametrize("statement", BY_HAND)
+def test_what_is_done_with_a_gradient_by_hand_is_seen(statement):
+    weight = torch.ones(2, requires_grad=True)
+    with gradsan.watch():
+        weight.sum().backward()
+        exec(compile(statement, __file__, "exec"))
+        assert len(traced(BY_HAND[statement])) == 1
+
+
+def test_a_write_is_no_update_if_the_gradient_was_read_in_an_earlier_step():
+    weight = torch.ones(2, requires_grad=True)
+    with gradsan.watch():
+        weight.sum().backward()
+        assert weight.grad is not None
+        weight.sum().backward()
+        weight.data.clamp_(-1, 1)
+        assert traced(HandUpdate) == []
+
+
+def test_a_parameter_that_is_made_from_a_result_is_a_cut():
+    weight = torch.ones(2, requires_grad=True)
+    with gradsan.watch():
+        nn.Parameter(weight.exp())
+        (made,) = traced(RequiresGrad)
+    assert made.cuts[0].leaves == {id(weight)}
+
+
+def test_new_data_is_not_taken_for_a_number_of_the_step_before():
+    weight = torch.ones(2, requires_grad=True)
+    with gradsan.watch():
+        sources_of = current.session().recorder.tracer.sources_of
+        weight.exp().sum().item()
+        assert sources_of(torch.tensor(0.5)).guessed
+        weight.sum().backward()
+        assert not sources_of(torch.tensor(0.5)).guessed
+
+
+def test_where_a_value_came_from_is_forgotten_while_nothing_is_traced():
+    with gradsan.watch():
+        tracer = current.session().recorder.tracer
+        value = torch.ones(2, requires_grad=True).exp().detach()
+        assert tracer.sources_of(value).cuts
+        tracer.stop()
+        assert not tracer.sources_of(value).cuts
+
+
+def test_the_ops_of_an_optimizer_are_not_traced():
+    layer = nn.Linear(2, 1)
+    with gradsan.watch():
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        layer(torch.ones(2)).backward()
+        optimizer.step()
+        assert traced(Write) == []
+
+
+def test_the_look_at_an_evaluation_ends_with_the_next_backward_call(monkeypatch):
+    monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
+    layer, modes = nn.Linear(2, 1), []
+    with gradsan.watch():
+        for step in range(160):
+            if step == 140:
+                layer.eval().train()
+            modes.append(torch._C._len_torch_function_stack())
+            layer(torch.ones(2)).backward()
+    assert modes[140:] == [1] + [0] * 19

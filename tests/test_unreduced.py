@@ -75,6 +75,29 @@ def test_a_branch_that_one_rank_skips_names_that_rank(tmp_path):
     assert finding["ranks"] == [1] and "on rank 1 for the gradient of `side.weight`" in finding["message"]
 
 
+def test_gradients_that_are_summed_by_hand_need_no_wrapper(tmp_path):
+    source = """
+        import torch.distributed as dist
+
+        def train(rank, store):
+            dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+            model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for x in torch.randn(6, 2):
+                optimizer.zero_grad()
+                model.module(x + rank).backward()
+                for weight in model.parameters():
+                    dist.all_reduce(weight.grad)
+                optimizer.step()
+            dist.barrier()
+            dist.destroy_process_group()
+
+        torch.multiprocessing.start_processes(train, (f"file://{__file__}.store",), 2, start_method="fork")
+    """
+    done, report = forked.run(support.write(tmp_path, source), cwd=tmp_path)
+    assert (done.returncode, report["findings"], report["notices"]) == (0, [], [])
+
+
 def test_correct_uses_of_ddp_are_quiet(tmp_path):
     calls = "train(find_unused_parameters=True), train(static_graph=True), train('module', broadcast_buffers=False)"
     support.write(tmp_path, MODEL.format(CHECKPOINTED.format(False)) + RANKS.format(calls))
