@@ -43,8 +43,8 @@ class AverageProbe(Probe):
             return
         averages, sources = map(_as_sequence, arguments[:2])
         for average, source in zip(averages, sources, strict=False):
-            are_readable = _is_readable(average) and _is_readable(source)
-            if are_readable and _memory(average) == _memory(source):
+            memory = _memory(average)
+            if memory and memory == _memory(source):
                 self._report(average, keeps_values="lerp" in name)
 
     def _note_copy(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ class AverageProbe(Probe):
         shares = list(self._shares)
         self._shares.clear()
         target = arguments[0]
-        if len(shares) < 2 or not _is_readable(target):
+        if len(shares) < 2:
             return
         first, second = shares
         is_whole = math.isclose(first.factor + second.factor, 1)
@@ -63,8 +63,8 @@ class AverageProbe(Probe):
 
     def _note_product(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         match arguments:
-            case (tensor, factor) if _is_a_share(factor) and _is_readable(tensor):
-                self._shares.append(_Share(_memory(tensor), factor))
+            case (tensor, factor) if _is_a_share(factor) and (memory := _memory(tensor)):
+                self._shares.append(_Share(memory, factor))
 
     def _report(self, average: torch.Tensor, *, keeps_values: bool) -> None:
         leaf = self._leaves_by_memory().get(_memory(average))
@@ -77,9 +77,7 @@ class AverageProbe(Probe):
         if self._indexed_at != self.history.begun:
             self._indexed_at = self.history.begun
             weights = self.recorder.optimizers.parameters().items()
-            self._leaves = {
-                _memory(weight): leaf for leaf, weight in weights if _is_readable(weight)
-            }
+            self._leaves = {_memory(weight): leaf for leaf, weight in weights}
         return self._leaves
 
 
@@ -92,10 +90,8 @@ def _as_sequence(operand: Any) -> Any:
     return operand if isinstance(operand, list | tuple) else [operand]
 
 
-def _is_readable(operand: object) -> bool:
-    return isinstance(operand, torch.Tensor) and tensor_info.has_plain_data(operand)
-
-
-def _memory(tensor: torch.Tensor) -> object:
+def _memory(tensor: object) -> object | None:
     """Equal for two tensors that show the same elements, such as a weight and its .data."""
+    if not isinstance(tensor, torch.Tensor) or not tensor_info.has_plain_data(tensor):
+        return None
     return tensor_info.storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()

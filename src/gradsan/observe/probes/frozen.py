@@ -12,6 +12,7 @@ from gradsan.observe.probes.base import Probe
 from gradsan.observe.weights.fingerprints import Fingerprint
 
 _MOST_WEIGHTS = 64
+"""The kind keeps only so many questions open, and a GPU answers some steps late."""
 
 
 class FrozenProbe(Probe):

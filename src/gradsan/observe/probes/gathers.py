@@ -13,7 +13,6 @@ from gradsan.model.events import Cut, Sources
 from gradsan.observe.graph.numbering import Numbering
 from gradsan.observe.probes.base import Probe
 from gradsan.observe.trace.cut_off import leaves_under, path_down
-from gradsan.observe.trace.operands import PLAIN
 
 _PARAMETERS = {
     "all_gather": ("tensor_list", "tensor"),
@@ -38,9 +37,7 @@ class GatherProbe(Probe):
             return None
         given = dict(zip(_PARAMETERS[name], arguments, strict=False)) | options
         outputs, local = map(given.get, _PARAMETERS[name])
-        if not isinstance(local, torch.Tensor) or type(local) not in PLAIN:
-            return None
-        if nodes.settled_grad_fn(local) is None:
+        if not isinstance(local, torch.Tensor) or nodes.settled_grad_fn(local) is None:
             return None
 
         def end(result: object) -> None:

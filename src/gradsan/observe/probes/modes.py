@@ -13,6 +13,7 @@ from torch import nn
 from gradsan._torch import compiler, module_calls
 from gradsan.model.probed import CallInEvalMode, DropoutInEvalMode, EvalMode
 from gradsan.model.site import Stack
+from gradsan.model.tables import bound_by_line
 from gradsan.observe import stacks
 from gradsan.observe.graph.backward import Backward
 from gradsan.observe.probes import call_shapes
@@ -23,8 +24,8 @@ _ATTENTION = "scaled_dot_product_attention"
 _LOOKS_PER_LINE = 2
 """A look follows the ops after a call of eval(), whether or not the step is traced."""
 _OPS_PER_LOOK = 2000
-_MOST_LOOKS = 24
 _MOST_MODELS = 64
+"""Each op of a look goes through all of them."""
 
 
 class _Switched(NamedTuple):
@@ -43,6 +44,7 @@ class ModeProbe(Probe):
         self.intercept(undo, [nn.Module], "eval", self._eval_begins)
 
     def _eval_begins(self, arguments: list[Any], options: dict[str, Any], frame: FrameType) -> None:
+        # Under a transform the weights are stand-ins, and a GPU cannot be asked anything.
         if not arguments or compiler.is_tracing():
             return
         model = arguments[0]
@@ -60,8 +62,9 @@ class ModeProbe(Probe):
             self._look_at_next_ops(model, stack[:1])
 
     def _look_at_next_ops(self, model: nn.Module, line: Stack) -> None:
-        if self._looks[line] >= _LOOKS_PER_LINE or self._looks.total() >= _MOST_LOOKS:
+        if self._looks[line] >= _LOOKS_PER_LINE:
             return
+        bound_by_line(self._looks)
         self._looks[line] += 1
         self._ops_left = _OPS_PER_LOOK
         self.recorder.settle()

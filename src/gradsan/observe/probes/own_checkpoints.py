@@ -83,7 +83,7 @@ class OwnCheckpointProbe(Probe):
     def _forward_begins(
         self, arguments: list[Any], options: dict[str, Any], frame: FrameType
     ) -> Afterwards | None:
-        if self._runs_left <= 0 or tensor_info.is_capturing():
+        if self._runs_left <= 0:
             return None
         self._runs_left -= 1
         return partial(

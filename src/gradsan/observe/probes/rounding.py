@@ -13,13 +13,12 @@ from gradsan.observe.probes.base import Probe
 
 _HALVES = (torch.bfloat16, torch.float16)
 _SAMPLED_VALUES = 256
-_FIRST_GAP = 4
 _LONGEST_GAP = 400
 
 
 def _sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
     values = tensor_info.local_values(tensor)
-    if values is None or not values.numel() or not values.is_contiguous():
+    if values is None or not values.is_contiguous():
         return None
     stride = values.numel() // _SAMPLED_VALUES | 1  # odd, so that it does not keep to one column
     return values.detach().view(-1)[::stride][:_SAMPLED_VALUES]
@@ -77,7 +76,7 @@ class RoundingProbe(Probe):
         if step < stepped.next_look:
             return
         age = step - stepped.since
-        stepped.next_look = step + min(max(age // 2, _FIRST_GAP), _LONGEST_GAP)
+        stepped.next_look = step + min(age // 2, _LONGEST_GAP)
         dtype = str(halves[0].dtype).removeprefix("torch.")
         event = HalfStep(number, age, dtype, {})
         with hiding.unobserved():

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from gradsan._torch import compiler, tensor_info
+from gradsan._torch import tensor_info
 from gradsan._torch.wrapping import Afterwards, argument
 from gradsan.model.probed import LiveStateUsed
 from gradsan.model.site import Stack
@@ -53,7 +53,7 @@ class StateProbe(Probe):
     ) -> Afterwards | None:
         # PyTorch calls it again for each inner module, and passes options when it does.
         is_outermost = len(arguments) == 1 and not options
-        if not is_outermost or compiler.is_tracing():
+        if not is_outermost:
             return None
         return partial(self._note_state, arguments[0], stacks.users_stack(frame))
 
