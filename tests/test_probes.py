@@ -186,6 +186,18 @@ CORRECT = {
     """,
     "a weight that a placeholder stands for until backward": OFFLOADING.format("torch.zeros(1)"),
     "a weight that is kept in half precision until backward": OFFLOADING.format("values.half()"),
+    "a weight that is shrunk before another thread runs the forward pass": """
+        from concurrent.futures import ThreadPoolExecutor
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for x in torch.randn(4, 8, 4):
+            optimizer.zero_grad()
+            penalty = sum(weight.pow(2).sum() for weight in model[0].parameters())
+            model[2].weight.data.mul_(0.9)
+            with ThreadPoolExecutor(1) as thread:
+                output = thread.submit(model, x).result()
+            (output.pow(2).mean() + penalty).backward()
+            optimizer.step()
+    """,
 }
 
 

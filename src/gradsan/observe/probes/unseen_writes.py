@@ -65,7 +65,7 @@ class UnseenWriteProbe(Probe):
             return
         # A library that shards or offloads weights puts them back while backward runs.
         stack, library = stacks.caller(sys._getframe())  # noqa: SLF001
-        if library is not None or not self.recorder.sampler.threads.is_single:
+        if library is not None:
             return
         self._count += 1
         with hiding.unobserved():
@@ -75,7 +75,9 @@ class UnseenWriteProbe(Probe):
         self._aliases[key].append(alias)
 
     def before_walked_call(self, backward: Backward) -> None:
-        if self._aliases and self._calls_begun == backward.call.index:
+        # Each thread numbers its nodes by itself, so with several their order is not known.
+        is_ordered = self.recorder.sampler.threads.is_single
+        if is_ordered and self._aliases and self._calls_begun == backward.call.index:
             numbering = Numbering(self.history)
             for node in backward.running:
                 self._check(node, backward, numbering.sequence(node))
