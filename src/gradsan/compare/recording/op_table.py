@@ -6,7 +6,6 @@ from gradsan.compare.recording.executions import Execution
 from gradsan.model.recording import Op, Summary, Trace
 
 _MOST_OPS = 20_000
-_MOST_PART_SIZES = 64
 
 
 class OpTable:
@@ -109,7 +108,7 @@ class OpTable:
             op.result += result
             if is_first:
                 op.first_result += result
-        if execution.part_size is not None and is_first and len(op.part_sizes) < _MOST_PART_SIZES:
+        if execution.part_size is not None and is_first:
             op.part_sizes.append(float(execution.part_size))
         if execution.data:
             op.data = (op.data or Summary()) + execution.data.read()
