@@ -340,3 +340,26 @@ UNSAFE = {
 def test_no_edit_is_offered_that_would_run_and_compute_something_else(name, watched):
     (finding,) = watched(UNSAFE[name]).findings
     assert finding.fixes and not any(fix.patches for fix in finding.fixes)
+
+
+def test_lists_that_are_used_together_are_emptied_together_and_a_log_beside_them_is_not(watched):
+    far_below = "\n" * 30
+    source = f"""
+        policy = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(policy.parameters(), lr=0.1)
+        scores = []
+        rewards = []
+        log = []
+        for episode in range(3):
+            for x in torch.randn(4, 2):
+                scores.append(policy(x).tanh())
+                rewards.append(x[0])
+                log.append(x[1])
+            optimizer.zero_grad()
+            (torch.cat(scores) * torch.stack(rewards)).sum().backward()
+            optimizer.step(){far_below}
+            print(sum(log))
+    """
+    (finding,) = watched(source).findings
+    added = [row for row in finding.fixes[0].patches[0].preview if row.startswith("+")]
+    assert added == ["+ scores.clear()", "+ rewards.clear()"]

@@ -9,7 +9,6 @@ from gradsan.fix.workspace import Workspace
 from gradsan.model.finding import CHANGES, Finding, Fix
 from gradsan.model.run import Comparison, EditedFiles, Run
 
-MOST_ROUNDS = 12
 MOST_TRIALS = 40
 Identity = tuple[object, ...]
 """What stays the same about a finding when edits move lines."""
@@ -165,10 +164,9 @@ class Search:
             return self._compare(start, state, baseline)
         finding = state.findings[new[0]]
         self.say(f"  behind it: {finding.kind}: {finding.message}")
-        if len(state.applied) - len(start.applied) < MOST_ROUNDS:
-            for fix in self._ranked(finding):
-                if done := self._try_patches(start, state, new[0], fix, baseline):
-                    return done
+        for fix in self._ranked(finding):
+            if done := self._try_patches(start, state, new[0], fix, baseline):
+                return done
         self._reject(f"it leads to a finding, {finding.kind}, that has no checked edit")
         return None
 

@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import sys
-import time
 import traceback
 from contextlib import ExitStack
 from multiprocessing import util
@@ -13,8 +12,8 @@ from typing import Any
 from gradsan.compare.recording.recorder import Recorder
 from gradsan.model.codec import decode, encode
 from gradsan.model.recording import Message, Orders
+from gradsan.trials.inside.ending import wait_to_be_ended
 
-_WAIT_SECONDS = 30
 _undo = ExitStack()
 
 
@@ -33,14 +32,8 @@ def start(settings: dict[str, Any]) -> None:
         else:
             recorder.finish()
 
-    recorder = Recorder(decode(Orders, settings["orders"]), send, _wait_to_be_ended)
+    recorder = Recorder(decode(Orders, settings["orders"]), send, wait_to_be_ended)
     recorder.install(_undo)
     send(Message())
     atexit.register(finish)
     util.register_after_fork(recorder, lambda _: util.Finalize(None, finish, exitpriority=0))
-
-
-def _wait_to_be_ended() -> None:
-    """The launcher ends all processes together, so that no rank fails for the lack of another."""
-    time.sleep(_WAIT_SECONDS)
-    os._exit(0)

@@ -1,6 +1,5 @@
 """Tells the launcher what the trial of a fix measured, and stops it once the check is decided."""
 
-import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -21,11 +20,11 @@ from gradsan.model.trial import (
 )
 from gradsan.session.findings import FindingLog
 from gradsan.session.session import Session
+from gradsan.trials.inside.ending import wait_to_be_ended
 from gradsan.trials.measuring.gradients import Measuring
 from gradsan.trials.measuring.snapshots import Snapshots
 
 _MOST_SEARCHES = 3
-_WAIT_SECONDS = 10
 
 
 def helper_for(
@@ -68,9 +67,7 @@ class TrialProgress(Detector):
         if not call.nested and self._is_decided(call.step):
             self.session.conclude("cut short")
             self._tell(stopped=True)
-            # The launcher ends all processes together, so that no parent runs its last lines.
-            time.sleep(_WAIT_SECONDS)
-            os._exit(0)
+            wait_to_be_ended()
         self._name_parameters(seen)
         if self.measuring.measures or self.snapshots.taken or time.monotonic() > self.told + 1:
             self._tell()

@@ -20,8 +20,6 @@ from gradsan.trials.measuring.variables import Reached
 
 _MOST_ELEMENTS = 2**22
 """Of a larger tensor, an even sample is read."""
-_MOST_IN_AN_OPTIMIZER = 2**16
-"""A smaller sample does for an optimizer's state, since harm to it soon shows in the weights."""
 
 
 def of_program(frames: list[FrameType], trained: Container[int]) -> dict[str, Value]:
@@ -86,8 +84,7 @@ def _of_tensor(tensor: torch.Tensor, sort: str) -> Value | None:
     local = tensor_info.local_values(tensor)
     if local is None or local.is_quantized:
         return None
-    most = _MOST_IN_AN_OPTIMIZER if sort == "optimizer" else _MOST_ELEMENTS
-    sample = _sample(local.detach(), most)
+    sample = _sample(local.detach())
     is_rounded = local.is_floating_point() and is_coarse(local)
     return Value(
         sort, _finite_sketch(sample), local.numel(), is_rounded, tensor_info.version(local)
@@ -95,7 +92,7 @@ def _of_tensor(tensor: torch.Tensor, sort: str) -> Value | None:
 
 
 def _of_array(array: Any, sort: str) -> Value:
-    sample = torch.from_numpy(_sample(array, _MOST_ELEMENTS).astype("float64", order="C"))
+    sample = torch.from_numpy(_sample(array).astype("float64", order="C"))
     return Value(sort, _finite_sketch(sample), array.size, coarse=array.dtype.name == "float16")
 
 
@@ -105,10 +102,10 @@ def _finite_sketch(values: torch.Tensor) -> Sketch:
     return result if math.isfinite(result.norm) else sketch(values.nan_to_num(0.5, 1.0, -1.0))
 
 
-def _sample(values: Any, most: int) -> Any:
+def _sample(values: Any) -> Any:
     """A view, so that nothing large is copied."""
-    while math.prod(values.shape) > most:
-        stride = math.ceil(math.prod(values.shape) / most)
+    while math.prod(values.shape) > _MOST_ELEMENTS:
+        stride = math.ceil(math.prod(values.shape) / _MOST_ELEMENTS)
         longest = values.shape.index(max(values.shape))
         whole_dimensions = [slice(None)] * longest
         values = values[(*whole_dimensions, slice(None, None, stride))]

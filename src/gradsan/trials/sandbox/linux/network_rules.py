@@ -16,6 +16,7 @@ _ANY_BIT = 2**64 - 1
 _MESSAGE_NAME = struct.Struct("PI")
 _MESSAGE_SIZE = 64
 _MOST_MESSAGES = 1024
+"""The kernel's UIO_MAXIOV: it sends no more in one call, whatever number it is given."""
 _KERNEL_ONLY = (socket.AF_UNSPEC, socket.AF_NETLINK)
 
 
