@@ -10,7 +10,6 @@ from gradsan.model.words import dimensions, size
 from gradsan.report.text import Line, plain
 
 _ROWS_IN_TEXT = 8
-_ROWS_IN_NOTE = 5
 _SLOTS = {
     "self": "input",
     "result": "result",
@@ -218,7 +217,7 @@ def of_report(report: Report) -> list[Line]:
 
 def out_of_memory_note(memory: Memory) -> str:
     lines: list[Line] = [[], [(f"gradsan: {memory_headline(memory)}", "")]]
-    table = _table("", _columns("line"), memory.by_line, memory.saved_bytes, _ROWS_IN_NOTE)
+    table = _table("", _columns("line"), memory.by_line, memory.saved_bytes, _ROWS_IN_TEXT)
     if table.rows:
         lines += _lines(table)
     advice = "`gradsan memory` with a smaller batch shows the modules, and what to checkpoint."

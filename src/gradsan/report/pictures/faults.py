@@ -9,10 +9,9 @@ from gradsan.model.graph import Graph, Node
 from gradsan.model.picture import Box, Picture
 from gradsan.model.scene import Scene
 from gradsan.model.site import Site, innermost
-from gradsan.report.pictures.groups import Group, by_line, squeezed
+from gradsan.report.pictures.groups import Group, along_path, by_line
 from gradsan.report.pictures.sketch import Replay, Sketch, leaves_among
 
-_MOST_BOXES_ON_A_PATH = 3
 LEGEND = "Arrows follow the forward pass; backward() walks them in reverse."
 
 
@@ -28,7 +27,7 @@ def _add_path(sketch: Sketch, path: list[Node]) -> None:
     """`path` goes from the loss down. Those of its nodes that have a box keep it."""
     new = [node for node in reversed(path) if node not in sketch.box_of]
     for _, run in groupby(new, sketch.band):
-        for group in squeezed(by_line(list(run)), _MOST_BOXES_ON_A_PATH):
+        for group in along_path(list(run)):
             sketch.add(group)
     for user, source in pairwise(path):
         sketch.emphasize(source, user, "path")

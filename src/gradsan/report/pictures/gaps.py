@@ -13,11 +13,10 @@ from gradsan.model.scene import Scene
 from gradsan.model.site import Site, innermost
 from gradsan.model.words import count, size
 from gradsan.report.pictures.faults import LEGEND
-from gradsan.report.pictures.groups import Group, by_line, squeezed
+from gradsan.report.pictures.groups import Group, along_path
 from gradsan.report.pictures.sketch import Replay, Sketch, leaves_among
 
 _MOST_BOXES = 8
-_MOST_BOXES_BEFORE_A_CUT = 3
 _MOST_USERS = 3
 
 
@@ -76,7 +75,7 @@ def at_cut(scene: Scene, cut: Cut, what: str, outcome: str, *, fails: bool) -> P
     users = _users_of(scene, cut)[:_MOST_USERS]
     extended = replace(scene, graph=Graph([*scene.graph.nodes, *severed], scene.graph.roots))
     sketch = _whole(_sketch(extended, fails=fails), users, left_out=len(severed))
-    for group in squeezed(by_line(severed), _MOST_BOXES_BEFORE_A_CUT):
+    for group in along_path(severed):
         sketch.add(group).saves = ["What it saved was not recorded."]
     here = sketch.event(what, innermost(cut.stack), "", "the graph is cut here", "fault")
     if source:

@@ -15,8 +15,7 @@ from gradsan.model.graph import Node
 # These bound the search for repeats, which would otherwise be quadratic in the number of groups.
 _LONGEST_PERIOD = 2000
 _MOST_PERIODS = 40
-_PREFIX = 8
-"""So many groups are compared before a whole period is."""
+_MOST_BOXES_ON_A_PATH = 3
 
 
 @dataclass
@@ -61,6 +60,11 @@ def by_line(nodes: Sequence[Node]) -> list[Group]:
             group.reason = "the ops of one line"
         groups.append(group)
     return groups
+
+
+def along_path(nodes: Sequence[Node]) -> list[Group]:
+    """A few groups for nodes that only lead to what a picture is about."""
+    return squeezed(by_line(nodes), _MOST_BOXES_ON_A_PATH)
 
 
 def repeats(groups: list[Group], size: Callable[[list[Node]], int]) -> list[Group]:
@@ -121,10 +125,7 @@ def _may_repeat(symbols: list[int], start: int, period: int) -> bool:
     """A cheap test that rules out most periods."""
     second = start + period
     in_third = min(second + period + 1, len(symbols) - 1)
-    if not symbols[start + 1] == symbols[second + 1] == symbols[in_third]:
-        return False
-    length = min(period, _PREFIX)
-    return symbols[start : start + length] == symbols[second : second + length]
+    return symbols[start + 1] == symbols[second + 1] == symbols[in_third]
 
 
 def squeezed(groups: list[Group], most: int) -> list[Group]:
