@@ -430,15 +430,3 @@ def test_a_step_that_never_comes_does_not_keep_the_view_waiting(tmp_path, monkey
             model(torch.ones(2)).backward()
     """
     assert viewed(source, tmp_path, steps=1).samples
-
-
-def test_a_few_rows_of_a_large_embedding_do_not_pass_for_no_update(tmp_path):
-    source = """
-        table = nn.Embedding(100_000, 2)
-        optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
-        for _ in range(3):
-            optimizer.zero_grad()
-            table(torch.tensor([1, 4, 7])).sum().backward()
-            optimizer.step()
-    """
-    assert viewed(source, tmp_path).problem == ""

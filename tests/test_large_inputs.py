@@ -72,14 +72,12 @@ def test_a_tensor_that_is_held_many_times_has_few_holders():
     assert 1 < len(taken.graph.root_nodes[0].holders) < 8
 
 
-def test_a_tensor_in_the_middle_of_a_long_list_is_named(watched):
-    source = """
-        losses = [None] * 1001
-        losses[500] = torch.ones(1, requires_grad=True).exp()
-        losses[500].backward()
-        losses[500].backward()
-    """
-    assert watched(source).findings[0].names == ["losses"]
+def test_only_a_full_search_goes_to_the_middle_of_a_long_list():
+    items = [None] * 1001
+    items[500] = torch.ones(1)
+    start = [holders.Link(items, "variable", "items")]
+    assert holders.search([], holders.ROUTINE, extra=start).tensors == []
+    assert any(link.value is items[500] for link in holders.search([], holders.FULL, extra=start).tensors)
 
 
 def test_one_freed_node_stands_for_the_others_of_its_line(monkeypatch):
@@ -194,3 +192,13 @@ def test_dead_weights_and_optimizers_are_forgotten():
         chain(1).backward()
         assert session.recorder.optimizers.numbers == {}
         assert len(session._outcomes.auditor.records.by_identity) < 3
+
+
+def test_a_new_parameter_does_not_inherit_what_was_known_of_a_dead_one():
+    with gradsan.watch():
+        session = current.session()
+        weight = nn.Parameter(torch.ones(1))
+        session.history.explained.add(id(weight))
+        session.history.ledger.record("inspected", [id(weight)], time=1)
+        session.recorder.optimizers.note_parameter(weight, sys._getframe())  # as if it had the id of a dead one
+    assert (session.history.explained, session.history.ledger.last("inspected", [id(weight)])) == (set(), 0)

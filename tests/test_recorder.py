@@ -239,9 +239,9 @@ def test_a_brief_glance_finds_a_local_state_among_many_globals():
 
 
 def test_a_finding_is_handed_to_the_watch_around_and_printed_once(capfd):
-    with gradsan.watch() as outer:
-        with gradsan.watch(), support.all_warnings():
-            assert (torch.ones(1, requires_grad=True) * 2).grad is None
+    hidden = torch.ones(1, requires_grad=True) * 2
+    with support.all_warnings(), gradsan.watch() as outer, gradsan.watch():
+        print(hidden.grad)
     assert capfd.readouterr().err.count("warning[non-leaf-grad]") == 1
     assert [finding.kind for finding in outer.findings] == ["non-leaf-grad"]
 

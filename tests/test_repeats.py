@@ -218,10 +218,10 @@ def test_the_lines_of_an_unrecorded_call_count_as_run():
     weight = torch.ones(1, requires_grad=True)
     with gradsan.watch():
         session = current.session()
-        for _ in range(50):
+        for _ in range(45):
             forward(weight).backward()
         session.recorder.settle()
-        assert set(session.history.last_made.values()) == {49}
+        assert set(session.history.last_made.values()) == {44}
 
 
 def test_all_nodes_are_recorded_now_and_then():

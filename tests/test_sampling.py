@@ -236,7 +236,7 @@ def test_a_settled_loop_is_logged_in_batches_and_no_call_is_lost():
         for number in range(170):
             step(number)
             waiting.append(len(session.recorder.log.entries))
-    assert not any(waiting[:24])
+    assert not any(waiting[:25])
     assert max(waiting) > 20
     assert [call.step for call in session.history.calls] == list(range(1, 171))
 

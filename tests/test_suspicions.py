@@ -1,5 +1,7 @@
 """What only the rest of the run can tell from a fault: graphs that wait, windows, targets and retained graphs."""
 
+import sys
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ from gradsan.kinds import Provisional
 from gradsan.model.finding import Finding
 from gradsan.model.history import History
 from gradsan.observe.heap import holders
+from gradsan.session import current
+from gradsan.session.context import LiveContext
 from gradsan.session.findings import FindingLog
 from gradsan.session.suspicions import Suspicions
 
@@ -201,11 +205,11 @@ def test_a_run_that_is_cut_short_soon_does_not_prove_that_a_turn_never_comes(end
     assert len(log.findings()) == stands
 
 
-def test_a_backbone_in_eval_mode_does_not_make_training_an_evaluation():
-    backbone = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(5)]).eval()
-    head = torch.nn.Sequential(torch.nn.Linear(500, 500), torch.nn.Tanh())
-    with gradsan.watch() as watch:
-        torch.optim.SGD(head.parameters(), lr=0.1)
-        outputs = [backbone(head(torch.ones(100, 500))) for _ in range(120)]
-        assert watch.findings == []
-        torch.stack([output.sum() for output in outputs]).sum().backward()
+@pytest.mark.parametrize("is_evaluation", [False, True])
+def test_a_frozen_backbone_does_not_make_training_an_evaluation(is_evaluation):
+    parts = [torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(size)]) for size in (5, 2)]
+    parts[0].eval()
+    parts[1].train(not is_evaluation)
+    with gradsan.watch():
+        seen = LiveContext(current.session()._instruments, None, sys._getframe())
+        assert seen.in_eval_mode() is is_evaluation

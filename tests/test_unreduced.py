@@ -75,7 +75,7 @@ def test_a_branch_that_one_rank_skips_names_that_rank(tmp_path):
     assert finding["ranks"] == [1] and "on rank 1 for the gradient of `side.weight`" in finding["message"]
 
 
-def test_gradients_that_are_summed_by_hand_need_no_wrapper(tmp_path):
+def test_weights_that_are_averaged_by_hand_need_no_wrapper(tmp_path):
     source = """
         import torch.distributed as dist
 
@@ -86,9 +86,10 @@ def test_gradients_that_are_summed_by_hand_need_no_wrapper(tmp_path):
             for x in torch.randn(6, 2):
                 optimizer.zero_grad()
                 model.module(x + rank).backward()
-                for weight in model.parameters():
-                    dist.all_reduce(weight.grad)
                 optimizer.step()
+                for weight in model.parameters():
+                    dist.all_reduce(weight.data)
+                    weight.data /= 2
             dist.barrier()
             dist.destroy_process_group()
 
