@@ -1,8 +1,10 @@
 """wrong-backward and checkpoint-mismatch: a backward pass that does not belong to its forward pass."""
 
 import pytest
+import torch
 
 import forked
+import gradsan
 import support
 
 FUNCTION = """
@@ -151,3 +153,39 @@ def test_verify_also_checks_a_function_inside_compiled_code(tmp_path):
     support.write(tmp_path, source)
     _, report = forked.run("--verify", "main.py", cwd=tmp_path)
     assert [finding["kind"] for finding in report["findings"]] == ["wrong-backward"]
+
+
+def test_a_slope_that_is_next_to_nothing_may_be_left_out(watched):
+    source = """
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, tie_breaker):
+                ctx.save_for_backward(x)
+                return x**2 + 1e-9 * tie_breaker
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * grad * ctx.saved_tensors[0], None
+        Square.apply(*torch.rand(2, 3, requires_grad=True)).sum().backward()
+    """
+    assert watched(source, verify=True).kinds == []
+
+
+def test_why_a_function_cannot_be_verified_is_said_briefly():
+    class Uncopyable:
+        def __deepcopy__(self, memo):
+            raise ValueError("long " * 500)
+
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, settings):
+            return x.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    with gradsan.watch(verify=True) as watch:
+        Exp.apply(torch.ones(1, requires_grad=True), Uncopyable())
+    (notice,) = watch.notices
+    assert "ValueError: long" in notice
+    assert len(notice) < 400

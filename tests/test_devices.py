@@ -9,7 +9,7 @@ import devices
 import known
 import support
 import updates
-from gradsan.observe import device
+from gradsan.observe import device, sampler
 from gradsan.observe.graph.backward import Backward
 
 SECOND_ORDER = ["curvature_optimizer", "invariant_risk_history", "learned_step_sizes", "reference_guided_denoiser"]
@@ -95,21 +95,27 @@ def test_a_first_update_that_comes_before_the_answer_is_no_alarm(written, watche
         assert watched(source).kinds == []
 
 
+@pytest.mark.parametrize("lead", [470, 480])
 @devices.on_a_new_thread
-def test_a_workers_numbers_are_not_taken_for_those_of_unrecorded_nodes(watched):
+def test_a_workers_numbers_are_not_taken_for_those_of_unrecorded_nodes(lead, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
     source = """
         model, kept = nn.Sequential(nn.Linear(2, 2), *[nn.Tanh()] * 20), []
-        for _ in range(10):
-            kept[:] = kept[-3:] + [model(torch.ones(2))]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(22):
+            optimizer.zero_grad()
+            kept[:] = kept[-3:] + [model(torch.ones(1, 2))]
             kept[-1].sum().backward()
+            optimizer.step()
         x = torch.ones(2, requires_grad=True)
         (slope,) = torch.autograd.grad(x.exp().sin().sum(), x, create_graph=True)
         slope.sum().backward()
         slope.sum().backward()
     """
-    (expected,) = watched(source).findings
-    with devices.worker_thread(lead=210):
-        (found,) = watched(source).findings
+    path = support.write(tmp_path, source)
+    (expected,) = support.watched(path).findings
+    with devices.worker_thread(lead):
+        (found,) = support.watched(path).findings
     assert (found.origin.line, found.message) == (expected.origin.line, expected.message)
 
 

@@ -430,3 +430,10 @@ def test_a_step_that_never_comes_does_not_keep_the_view_waiting(tmp_path, monkey
             model(torch.ones(2)).backward()
     """
     assert viewed(source, tmp_path, steps=1).samples
+
+
+def test_a_few_rows_of_a_large_embedding_do_not_pass_for_no_update():
+    model = nn.Sequential(nn.Embedding(100_000, 2))
+    model(torch.tensor([2, 5, 8])).sum().backward()  # rows that the sample of its values misses
+    (row,) = gradsan.grads(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    assert row.update is None

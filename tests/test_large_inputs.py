@@ -3,6 +3,7 @@
 import gc
 import sys
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,7 +11,7 @@ import gradsan
 import support
 from gradsan._torch import nodes, saves
 from gradsan.observe.errors import crashes
-from gradsan.observe.graph import recomputation, snapshot
+from gradsan.observe.graph import held_graphs, recomputation, snapshot
 from gradsan.observe.heap import holders
 from gradsan.observe.trace import provenance
 from gradsan.observe.trace.operands import Op
@@ -202,3 +203,15 @@ def test_a_new_parameter_does_not_inherit_what_was_known_of_a_dead_one():
         session.history.ledger.record("inspected", [id(weight)], time=1)
         session.recorder.optimizers.note_parameter(weight, sys._getframe())  # as if it had the id of a dead one
     assert (session.history.explained, session.history.ledger.last("inspected", [id(weight)])) == (set(), 0)
+
+
+@pytest.mark.parametrize(("trained_on", "is_unused"), [(1, True), (5, False)])
+def test_a_pile_is_unused_though_one_of_its_graphs_was_trained_on(trained_on, is_unused):
+    with gradsan.watch():
+        pile = []
+        for step in range(20):
+            pile.append(chain(1))
+            (pile[-1] if step < trained_on else chain(1)).backward()
+        links = [holders.Link(tensor, "variable", "pile") for tensor in pile]
+        variable = held_graphs.LiveHoldingVariable("pile", lambda taken: None, links=links)
+        assert variable.graphs(len(pile)).unused is is_unused

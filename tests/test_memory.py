@@ -188,3 +188,17 @@ def test_a_leak_says_if_detach_would_leave_most_of_it(kept, watched):
     stays = 8192 if kept == "y" else 4
     assert finding.figures["bytes_per_step"] == finding.figures["bytes_per_step_if_detached"] == stays
     assert any("detach() will not stop" in note for note in finding.notes) is (kept == "y")
+
+
+def test_only_the_largest_of_many_variables_are_listed(tmp_path):
+    source = """
+        weight = torch.ones(1, requires_grad=True)
+        for size in range(1, 31):
+            globals()[f"kept_{size}"] = (weight * torch.ones(size)).exp()
+        for _ in range(3):
+            weight.exp().backward()
+    """
+    forked.cli("memory", "--json", "report.json", support.write(tmp_path, source), cwd=tmp_path)
+    rows = json.loads((tmp_path / "report.json").read_text())["memory"]["outliving"]
+    assert rows[0]["name"] == "kept_30"
+    assert len(rows) < 20

@@ -218,10 +218,15 @@ def test_the_lines_of_an_unrecorded_call_count_as_run():
     weight = torch.ones(1, requires_grad=True)
     with gradsan.watch():
         session = current.session()
-        for _ in range(45):
-            forward(weight).backward()
+        optimizer = torch.optim.SGD([weight], lr=0.01)
+        for _ in range(40):
+            optimizer.zero_grad()
+            out = forward(weight)
+            out.backward()
+            optimizer.step()
+        assert origins.record_of(out.grad_fn.metadata) is None
         session.recorder.settle()
-        assert set(session.history.last_made.values()) == {44}
+        assert set(session.history.last_made.values()) == {39}
 
 
 def test_all_nodes_are_recorded_now_and_then():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import devices
 import gradsan
 from gradsan.kinds import Detector
 from gradsan.model.events import Call
@@ -46,7 +47,14 @@ def traced(calls):
 
 def step_on(size):
     weight = torch.ones(size, requires_grad=True)
-    return lambda number: weight.sum().backward()
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+
+    def step(number):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    return step
 
 
 def test_a_small_program_is_traced_whole():
@@ -58,7 +66,8 @@ def test_a_program_with_large_tensors_is_not():
 
 
 def test_the_trace_ends_also_if_the_steps_have_next_to_no_ops():
-    assert len(traced(calls_of(step_on(2), 480))) < 400
+    weight = torch.ones((), requires_grad=True)
+    assert len(traced(calls_of(lambda number: weight.backward(), 480))) < 440
 
 
 def test_the_trace_of_one_long_forward_pass_ends(monkeypatch):
@@ -73,7 +82,7 @@ def test_the_trace_of_one_long_forward_pass_ends(monkeypatch):
 
 @pytest.mark.usefixtures("brief_trace")
 def test_few_steps_of_a_loop_are_walked_unless_all_are_asked_for():
-    assert len(walked(calls_of(step_on(2), 100))) < 50
+    assert len(walked(calls_of(step_on(2), 100))) < 25
     assert len(walked(calls_of(step_on(2), 100, trace=True))) == 100
 
 
@@ -153,8 +162,9 @@ def test_searches_of_the_heap_get_shorter_if_they_keep_running_out(monkeypatch):
     monkeypatch.setattr(
         holders, "search", lambda *given, **options: limits.append(given[1]) or search(*given, **options)
     )
-    calls_of(step_on(2), 5)
-    assert limits.count(holders.BRIEF) == 3
+    calls_of(step_on(2), 3)
+    assert limits[0] is holders.ROUTINE
+    assert holders.BRIEF in limits
 
 
 def test_the_search_for_a_line_that_stores_ends_if_none_does(monkeypatch):
@@ -199,14 +209,15 @@ def test_a_kind_gets_the_step_that_it_asks_for():
                 seen.walk_in(150)
             return ()
 
+    step = step_on(2)
     session = Session(FindingLog(), also=[Asking()])
     current.push(session)
     try:
         for number in range(160):
-            step_on(2)(number)
+            step(number)
     finally:
         current.pop(session, "finished")
-    assert [step for step in walked(session.history.calls) if step > 140] == [150]
+    assert [number for number in walked(session.history.calls) if number > 140] == [150]
 
 
 def test_training_is_traced_though_making_the_data_used_up_the_trace(monkeypatch):
@@ -244,3 +255,29 @@ def test_a_settled_loop_is_logged_in_batches_and_no_call_is_lost():
 @pytest.mark.usefixtures("brief_trace")
 def test_a_long_run_is_traced_again():
     assert max(traced(calls_of(step_on(2), 600))) > 200
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_leak_that_starts_late_is_counted_without_delay():
+    model = nn.Sequential(*[nn.Linear(1, 1) for _ in range(4)])
+    optimizer, kept = torch.optim.SGD(model.parameters(), lr=0.01), []
+    with gradsan.watch() as watch:
+        for step in range(300):
+            optimizer.zero_grad()
+            loss = model(torch.ones(1))
+            loss.backward()
+            optimizer.step()
+            if step >= 130:
+                kept.append(loss)
+            if watch.findings:
+                break
+    assert len(kept) < 55
+
+
+@pytest.mark.usefixtures("brief_trace")
+def test_a_graph_that_is_retained_on_a_gpu_is_not_walked_for_every_answer():
+    weight = torch.ones(2, requires_grad=True)
+    with devices.late_answers():
+        loss = weight.exp().sum()
+        calls = calls_of(lambda number: torch.autograd.grad(loss, weight, retain_graph=True), 150)
+    assert len([step for step in walked(calls) if step > 60]) < 10

@@ -1,8 +1,13 @@
 """A leak is traced to the line that stores the tensor, also where that line has another name for the collection."""
 
+import sys
+import weakref
+
 import pytest
+import torch
 
 import support
+from gradsan.observe.heap import members, stores
 
 LOOP = """
     layer = nn.Linear(2, 1)
@@ -251,3 +256,29 @@ def test_a_helper_that_also_collects_the_terms_of_a_loss_is_not_edited(name, tmp
     (finding,) = support.watched(path).findings
     assert (finding.kind, finding.origin.line) == ("graph-leak", support.line_of(path, "# here"))
     assert finding.fixes[0].patches == []
+
+
+def test_a_list_of_records_is_one_leak(watched):
+    source = """
+        class Record:
+            def __init__(self, loss):
+                self.loss = loss
+        weight, records = torch.ones(1, requires_grad=True), []
+        for step in range(60):
+            records.append(Record(weight.exp()))
+            records[-1].loss.backward()
+    """
+    (finding,) = watched(source).findings
+    assert (finding.kind, finding.names[0]) == ("graph-leak", "records")
+
+
+def test_the_search_for_the_line_keeps_no_tensor_alive():
+    finder = stores.StoreFinder({})
+    local = torch.ones(1)
+    reference = weakref.ref(local)
+    members.frame_variables(sys._getframe())
+    finder.find("kept", lambda: 3)
+    del local
+    is_dead = reference() is None
+    finder.stop()
+    assert is_dead

@@ -143,7 +143,6 @@ class Recorder:
         self.active = False
         self.tracer.is_wanted = False
         self.listener.fault("watching")
-        self.nodes.stop()
         self.undo.close()
 
     def backward_begins(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> object:

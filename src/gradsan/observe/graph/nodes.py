@@ -45,7 +45,6 @@ class NodeRecorder:
         """Whether more than SAFE_DEPTH nodes may be alive. A list, so that it can be shared."""
         self.made_in_span = 0
         """How many nodes the span had at its last tick."""
-        self._stopped = False
 
         self._records_by_place: dict[int, Record] = {}
         self._records_by_stack: dict[object, Record] = {}
@@ -83,12 +82,6 @@ class NodeRecorder:
     def _count_unrecorded(self, unrecorded: int) -> Span:
         self._count(unrecorded)
         return self.span
-
-    def stop(self) -> None:
-        self._stopped = True
-        self.sampler.skips_calls = False
-        self._records_by_place.clear()
-        self._last_stack_by_place.clear()
 
     def _build_note(
         self,
@@ -154,8 +147,6 @@ class NodeRecorder:
         return note, count, exchange_countdown
 
     def _note_slowly(self, innermost: FrameType | None, *, is_tick: bool) -> list[str]:
-        if self._stopped:
-            return []
         if is_tick:
             self._tick(innermost)
         frame = stacks.nearest_users(innermost)
