@@ -108,6 +108,15 @@ LOOK_ALIKES = {
             if head.weight.grad.norm() < 5:
                 optimizer.step()
     """,
+    "a single batch that is skipped for its bad loss, after steps that lost nothing": """
+        optimizer = descent(model)
+        for number, x in enumerate(batches):
+            optimizer.zero_grad()
+            loss = loss_of(x) * (torch.nan if number == 5 else 1)
+            loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+    """,
     "a step for each epoch, on the sum of all its batches": """
         optimizer = descent(model)
         for epoch in range(2):

@@ -83,7 +83,7 @@ class Tally:
                 return OrderFault("always empty", cycle)
         if self._empty_in_a_row >= _EMPTY_STEPS_IN_A_ROW:
             return OrderFault("became empty", cycle)
-        if lost and self._always_loses_as_many():
+        if lost and self._always_loses(len(lost)):
             return OrderFault("lost micro-batches", cycle, lost)
         return None
 
@@ -110,8 +110,10 @@ class Tally:
             return self._empty_in_a_row > 0
         return cycle.is_empty and self.steps <= 2 * ENOUGH_UPDATES
 
-    def _always_loses_as_many(self) -> bool:
-        return len(self._lost_per_step) >= ENOUGH_UPDATES and len(set(self._lost_per_step)) == 1
+    def _always_loses(self, gradients: int) -> bool:
+        return len(self._lost_per_step) >= ENOUGH_UPDATES and set(self._lost_per_step) == {
+            gradients
+        }
 
 
 def _is_wasted(cycle: Cycle, unused: list[DiscardedGradient], history: History) -> bool:
