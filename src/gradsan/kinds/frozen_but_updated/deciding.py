@@ -10,7 +10,6 @@ from gradsan.model.leaves import Reply
 from gradsan.model.probed import FrozenStep
 
 ENOUGH_UPDATES = 2
-_MOST_WAITING = 256
 
 
 class Drift(NamedTuple):
@@ -20,7 +19,7 @@ class Drift(NamedTuple):
 
 class FrozenSteps:
     def __init__(self) -> None:
-        self._waiting: deque[tuple[int, Reply]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[int, Reply]] = deque()
         """Leaves, each with whether a step moved it. A GPU answers some steps later."""
         self._moves: Counter[int] = Counter()
         self._reported: set[int] = set()

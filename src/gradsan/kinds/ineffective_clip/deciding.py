@@ -8,13 +8,13 @@ from gradsan.model.events import Call, Update
 from gradsan.model.history import History
 from gradsan.model.probed import Clip
 from gradsan.model.site import Stack
+from gradsan.model.tables import bound_by_line
 
 ENOUGH_UPDATES = 3
 _ONLY_MEASURES = 1e6
 """A clip with so large a limit is only there to read the norm."""
 _LARGEST_UNSCALED_LIMIT = 100
 """A larger limit may have been multiplied by the GradScaler's scale on purpose."""
-_MOST_LINES = 64
 Problem = Literal["too early", "too late", "used up", "scaled"]
 
 
@@ -62,8 +62,7 @@ class Clips:
     def note(self, clip: Clip, history: History) -> None:
         if clip.limit is not None and clip.limit >= _ONLY_MEASURES:
             return
-        if clip.stack not in self.lines and len(self.lines) >= _MOST_LINES:
-            return
+        bound_by_line(self.lines)
         line = self.lines.setdefault(clip.stack, ClipLine(clip))
         line.clip = clip
         updates = history.updates_since(clip.before - 1)

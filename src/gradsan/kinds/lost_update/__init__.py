@@ -49,8 +49,6 @@ if TYPE_CHECKING:
 else:
     explaining = LazyModule("gradsan.kinds.lost_update.explaining")
 
-_STEPS_TO_WAIT_FOR_GPU = 4
-
 
 class LostUpdate(Detector):
     kind = "lost-update"
@@ -75,4 +73,4 @@ class LostUpdate(Detector):
                 finding = explaining.finding(step, stuck.percentages, seen)
                 yield Provisional(finding, unless=stuck.have_all_moved, awaits_turn=True)
             if stuck.waiting:
-                seen.walk_in(seen.history.step + _STEPS_TO_WAIT_FOR_GPU)
+                seen.walk_in(seen.history.step + 1)

@@ -43,7 +43,7 @@ class Symptoms:
 
     def note_bad_loss(self, event: NonFiniteLoss, leaves: dict[int, LeafState]) -> bool:
         """Gives whether the loss may be the cause of what a later audit finds."""
-        if self.is_explained or not all(leaf.is_finite for leaf in leaves.values()):
+        if not all(leaf.is_finite for leaf in leaves.values()):
             return False
         self._bad_loss = event.call
         return True
@@ -52,7 +52,7 @@ class Symptoms:
         self, audit: Audit, leaves: dict[int, LeafState], history: History, causes: set[str]
     ) -> Symptom | None:
         """The symptom that has appeared since the audit before, if there is one."""
-        if self.is_explained or not history.calls:
+        if self.is_explained:
             return None
         if any(cause.startswith(_KINDS_THAT_DIVERGE) for cause in causes):
             return None

@@ -268,11 +268,8 @@ class GradTracker:
         if leaf not in self._contents or self._owners[leaf] or leaf in self._cleared_by:
             return None
         cycle = self._apply(update, {leaf})
-        if self._calls_at_last_step.get(BY_HAND) == update.before:
-            return None
         if not cycle.carried and self._was_another_leaf_updated(leaf):
             return None
-        self._calls_at_last_step[BY_HAND] = update.before
         self._used_is_nonzero.pop(BY_HAND, None)
         return cycle
 

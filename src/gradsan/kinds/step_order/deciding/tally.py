@@ -11,7 +11,6 @@ from gradsan.model.history import History
 ENOUGH_UPDATES = 3
 _EMPTY_STEPS_IN_A_ROW = 24
 """After sound steps, fewer empty ones in a row may be batches that are skipped on purpose."""
-_MOST_UNCONFIRMED = 64
 
 Problem = Literal[
     "never cleared",
@@ -46,7 +45,7 @@ class Tally:
         self._empty_in_a_row = 0
         self._lost_per_step: list[int] = []
         self._uncleared_steps = 0
-        self._unconfirmed: deque[Cycle] = deque(maxlen=_MOST_UNCONFIRMED)
+        self._unconfirmed: deque[Cycle] = deque()
         """Steps that may have followed old gradients, until a GPU says whether those were zero."""
         self._clears_through_data = False
         """Whether the GPU's latest such answer was that they were."""

@@ -39,7 +39,7 @@ class RoleInLoss:
     @property
     def only_gives_a_target(self) -> bool:
         """Whether its result is only compared with that of the trained layers."""
-        if self.follows_trained or not self._trained_layers:
+        if self.follows_trained:
             return False
         after_group = set(self._graph.above(self.users))
         if after_group & self._trained_layers:
@@ -58,7 +58,7 @@ class RoleInLoss:
     @property
     def only_starts_a_sum(self) -> bool:
         """Whether it is a number that is only added to the loss, like the start of a total."""
-        if not self.users or not all(map(losses.is_scalar, self._leaves + self.users)):
+        if not all(map(losses.is_scalar, self._leaves + self.users)):
             return False
         top = set(losses.top(self._graph))
         return all(user in top and user.op == "Add" for user in self.users)

@@ -90,7 +90,7 @@ class LeafTracker:
         """The parameters whose line has now made a new one in several steps."""
         for made in self._fresh_parameters(call, leaves, seen.history):
             steps = self._made_by_line.setdefault(made.stack, {})
-            if len(steps) >= _REMADE_STEPS or made.step in steps:
+            if len(steps) >= _REMADE_STEPS:
                 continue
             if steps and made.step > max(steps) + _ENOUGH_STEPS:
                 steps.clear()  # the line makes a new model for each run of training
@@ -115,8 +115,7 @@ class LeafTracker:
 
     def _wraps_a_cut(self, made: ParameterMade) -> bool:
         """`nn.Parameter(result)` is reported as a cut, for the leaves that it starves."""
-        flag = self.flags.get(made.identity)
-        if flag is None or not flag.cuts:
+        if made.identity not in self.flags:
             return False
         return any(wait.followed_from for wait in self._waits.values())
 
@@ -129,10 +128,8 @@ class LeafTracker:
             step = self._due_step(leaf, seen.history)
             if step is None:
                 continue
-            if call.step >= step and _can_be_judged(leaf, call, leaves, seen.history):
+            if call.step >= step and _can_be_judged(leaf, leaves, seen.history):
                 due.append(leaf)
-            elif leaf.optimizers and leaf.has_gradient:
-                continue
             elif leaf.since < call.step < step + _LAST_CHANCE:
                 seen.walk_in(max(step, call.step + 1))
         self._await_absent(call, leaves, waiting, seen)
@@ -144,9 +141,7 @@ class LeafTracker:
             self._grad_inputs &= leaves.keys()
         waiting = []
         for identity, leaf in leaves.items():
-            if leaf.changed or not leaf.requires_grad:
-                continue
-            if identity in self._grad_inputs or identity in history.explained:
+            if leaf.changed or identity in self._grad_inputs or identity in history.explained:
                 continue
             wait = self._waits.get(identity)
             if wait is None or wait.since != leaf.since:
@@ -179,7 +174,7 @@ class LeafTracker:
         if leaf.changed is None:
             return None
         if leaf.has_gradient and leaf.first_step:
-            return max(leaf.first_step + max(wait.patience - 2, 2), wait.patience)
+            return max(leaf.first_step + max(wait.patience - 2, FIRST_STEPS - 1), wait.patience)
         if wait.followed_from is None:
             return None
         began = leaf.since - 1
@@ -200,7 +195,7 @@ class LeafTracker:
         if self._awaited_until:
             seen.walk_in(call.step + 1)
         for leaf in waiting:
-            if leaf.optimizers or not leaf.has_gradient:
+            if leaf.optimizers:
                 continue
             made = seen.history.parameters.get(leaf.identity)
             if made and not _is_made_in_step(made, call):
@@ -248,17 +243,15 @@ def _is_made_in_step(made: ParameterMade, call: Call) -> bool:
 
 def _is_starved(leaf: LeafState, history: History) -> bool:
     """Whether the leaf's optimizer goes on stepping, with no gradient for it."""
-    if leaf.changed is not False or leaf.has_gradient is not False or not leaf.optimizers:
+    if leaf.changed is not False or leaf.has_gradient is not False:
         return False
     return not leaf.optimizers.isdisjoint(history.stepped_since(leaf.since))
 
 
-def _can_be_judged(leaf: LeafState, call: Call, leaves: Leaves, history: History) -> bool:
+def _can_be_judged(leaf: LeafState, leaves: Leaves, history: History) -> bool:
     """Whether the program has made updates that should have moved this leaf."""
     if not leaf.has_gradient:
         return _is_starved(leaf, history)
-    if leaf.identity not in (call.leaves or ()):
-        return False
     if history.updates and history.updates[-1].step >= (leaf.first_step or 0):
         return True
     for other in leaves.values():
