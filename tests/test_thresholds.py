@@ -40,9 +40,9 @@ BRIEF_AND_LASTING = {
     ),
     "frozen-but-updated": (
         """
-        for step in range(3 + {}):
+        for step in range(2 + {}):
             update(loss_of())
-            if step == 2:
+            if step == 1:
                 model[0].requires_grad_(False)
         """,
         (1, 12),
@@ -58,13 +58,22 @@ BRIEF_AND_LASTING = {
         """,
         (8, 40),
     ),
+    "untrained-parameter: left out": (
+        "spare = nn.Linear(4, 4)\nfor step in range({}):\n    update(loss_of(spare))",
+        (2, 3),
+    ),
+    "untrained-parameter: made anew": ("for step in range({}):\n    update(loss_of(nn.Linear(4, 4)))", (2, 4)),
+    "untrained-parameter: no rate": (
+        "optimizer.param_groups[0]['lr'] = 0.0\nfor step in range({}):\n    update(loss_of())",
+        (2, 16),
+    ),
 }
 
 
-@pytest.mark.parametrize("kind", BRIEF_AND_LASTING)
-def test_it_is_a_fault_only_if_it_lasts(kind, watched):
-    program, (brief, lasting) = BRIEF_AND_LASTING[kind]
+@pytest.mark.parametrize("name", BRIEF_AND_LASTING)
+def test_it_is_a_fault_only_if_it_lasts(name, watched):
+    program, (brief, lasting) = BRIEF_AND_LASTING[name]
     source = SETUP + textwrap.dedent(program)
     outcome = watched(source.format(brief))
     assert (outcome.error, outcome.kinds) == (None, [])
-    assert watched(source.format(lasting)).kinds == [kind]
+    assert watched(source.format(lasting)).kinds == [name.partition(":")[0]]

@@ -54,6 +54,14 @@ FAULTY = {
             scaler.step(optimizer)
             scaler.update()
     """,
+    "after the step, with few updates that are far apart": """
+        for number, x in enumerate(batches.repeat(3, 1, 1), 1):
+            loss_of(x).backward()
+            if number % 8 == 0:
+                optimizer.step()
+                clip_grad_norm_(model.parameters(), 0.5)  # here
+                optimizer.zero_grad()
+    """,
 }
 LOOK_ALIKES = {
     "inside the closure of a step": """
@@ -128,5 +136,29 @@ LOOK_ALIKES = {
             optimizer.step()
             optimizer.zero_grad()
             loss_of(x).backward()
+    """,
+    "after the step, with a limit so large that it only measures the norm": """
+        for x in batches:
+            optimizer.zero_grad()
+            loss_of(x).backward()
+            optimizer.step()
+            norm = clip_grad_norm_(model.parameters(), 1e9)
+    """,
+    "once, after the first step, to print the norm": """
+        for number, x in enumerate(batches):
+            optimizer.zero_grad()
+            loss_of(x).backward()
+            optimizer.step()
+            if number == 0:
+                print(clip_grad_norm_(model.parameters(), 0.5))
+    """,
+    "without unscaling, under a scaler that is held at one": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_interval=10**9)
+        for x in batches:
+            optimizer.zero_grad()
+            scaler.scale(loss_of(x)).backward()
+            clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
     """,
 }

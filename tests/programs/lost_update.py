@@ -62,4 +62,9 @@ LOOK_ALIKES = {
         level = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
         train(torch.optim.SGD([level], lr=0.25), lambda x: (level.float() - 2.3).pow(2).sum(), steps=80)
     """,
+    "a weight in bfloat16 of which only a few large values stand still": """
+        offset = nn.Parameter(torch.tensor([8.0, 0.0, 0.0, 0.0], dtype=torch.bfloat16))
+        model.requires_grad_(False)
+        train(torch.optim.Adam([offset], lr=1e-3), lambda x: error(x + offset))
+    """,
 }

@@ -100,4 +100,18 @@ LOOK_ALIKES = {
             epoch(model.train())
             score(model.eval())
     """,
+    "the same training function, for an input to the validated model": """
+        def fit(weights, inputs):
+            optimizer = torch.optim.SGD(weights, lr=0.01)
+            for step in range(8):
+                model.zero_grad()
+                optimizer.zero_grad()
+                model(inputs).pow(2).mean().backward()
+                optimizer.step()
+        model, picture = network(nn.Dropout(0.3)), torch.randn(8, 4)
+        for weights in (model.parameters(), [picture]):
+            fit(weights, picture)
+            score(model.eval())
+            picture.requires_grad_()
+    """,
 }
