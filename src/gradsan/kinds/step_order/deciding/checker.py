@@ -65,6 +65,8 @@ class OrderChecker:
         """The faults that show in the answers which a GPU has given since the last step."""
         faults = []
         for tally in self._tallies.values():
+            if tally.is_reported:
+                continue
             fault = tally.never_cleared()
             if fault:
                 tally.is_reported = True

@@ -110,9 +110,8 @@ class Tally:
         return cycle.is_empty and self.steps <= 2 * ENOUGH_UPDATES
 
     def _always_loses(self, gradients: int) -> bool:
-        return len(self._lost_per_step) >= ENOUGH_UPDATES and set(self._lost_per_step) == {
-            gradients
-        }
+        has_enough_steps = len(self._lost_per_step) >= ENOUGH_UPDATES
+        return has_enough_steps and set(self._lost_per_step) == {gradients}
 
 
 def _is_wasted(cycle: Cycle, unused: list[DiscardedGradient], history: History) -> bool:

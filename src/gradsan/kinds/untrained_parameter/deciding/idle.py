@@ -58,7 +58,7 @@ class RoleInLoss:
     @property
     def only_starts_a_sum(self) -> bool:
         """Whether it is a number that is only added to the loss, like the start of a total."""
-        if not all(map(losses.is_scalar, self._leaves + self.users)):
+        if not self.users or not all(map(losses.is_scalar, self._leaves + self.users)):
             return False
         top = set(losses.top(self._graph))
         return all(user in top and user.op == "Add" for user in self.users)

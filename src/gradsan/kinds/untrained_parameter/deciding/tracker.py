@@ -115,7 +115,8 @@ class LeafTracker:
 
     def _wraps_a_cut(self, made: ParameterMade) -> bool:
         """`nn.Parameter(result)` is reported as a cut, for the leaves that it starves."""
-        if made.identity not in self.flags:
+        flag = self.flags.get(made.identity)
+        if flag is None or not flag.cuts:
             return False
         return any(wait.followed_from for wait in self._waits.values())
 
@@ -141,7 +142,9 @@ class LeafTracker:
             self._grad_inputs &= leaves.keys()
         waiting = []
         for identity, leaf in leaves.items():
-            if leaf.changed or identity in self._grad_inputs or identity in history.explained:
+            if leaf.changed or not leaf.requires_grad:
+                continue
+            if identity in self._grad_inputs or identity in history.explained:
                 continue
             wait = self._waits.get(identity)
             if wait is None or wait.since != leaf.since:
