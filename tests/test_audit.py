@@ -488,7 +488,7 @@ TURNS = """
 
 
 def test_weights_that_wait_for_their_turn_have_not_stopped(tmp_path):
-    weights, _ = counts_after(TURNS.format(rate=0.1, steps=60, turn=30), tmp_path)
+    weights, _ = counts_after(TURNS.format(rate=0.1, steps=70, turn=35), tmp_path)
     assert (weights.trained, weights.stopped) == (4, 0)
 
 

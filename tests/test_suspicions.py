@@ -213,3 +213,14 @@ def test_a_frozen_backbone_does_not_make_training_an_evaluation(is_evaluation):
     with gradsan.watch():
         seen = LiveContext(current.session()._instruments, None, sys._getframe())
         assert seen.in_eval_mode() is is_evaluation
+
+
+def test_the_end_of_a_cell_decides_what_the_end_of_a_run_would():
+    weight, kept = torch.ones(1, requires_grad=True), []
+    with gradsan.watch() as watch:
+        for _ in range(25):
+            kept.append(weight.exp())
+            kept[-1].backward()
+        assert watch.findings == []
+        current.session().end_cell()
+        assert [finding.kind for finding in watch.findings] == ["graph-leak"]

@@ -259,9 +259,9 @@ def test_the_look_at_an_evaluation_ends_with_the_next_backward_call(monkeypatch)
         for step in range(160):
             if step == 140:
                 layer.eval().train()
-            if step == 158:
+            if step == 159:
                 nn.Parameter(torch.ones(1))  # something new, which gets a trace
             modes.append(torch._C._len_torch_function_stack())
             layer(torch.ones(2)).backward()
-        assert current.session().history.calls[-1].traced
-    assert modes[140:158] == [1] + [0] * 17
+        assert current.session().recorder.tracer.is_on
+    assert modes[140:159] == [1] + [0] * 18
