@@ -17,9 +17,15 @@ import torch
 
 import gradsan
 from gradsan.compat import ignoring_warnings
+from gradsan.observe import stacks
+from gradsan.source import ownership
 
 TESTS = Path(__file__).parent
 CASES = TESTS / "cases"
+TEST_FILES = [str(path) for path in TESTS.glob("*.py")]
+TEST_MODULES = [path.stem for path in TESTS.glob("*.py")] + [
+    f"programs.{path.stem}" for path in TESTS.glob("programs/*.py")
+]
 PRELUDE = "import torch\nfrom torch import nn\nimport torch.nn.functional as F\ntorch.manual_seed(0)\n"
 
 
@@ -62,13 +68,25 @@ class Outcome:
         return [finding.kind for finding in self.findings]
 
 
+@contextlib.contextmanager
+def tests_as_a_library():
+    """Or gradsan would search the tests' frames and modules for each variable, as parts of the user's program."""
+    ownership._library_modules.update(TEST_MODULES)
+    stacks.users_files.update(dict.fromkeys(TEST_FILES, False))
+    try:
+        yield
+    finally:
+        ownership._library_modules.difference_update(TEST_MODULES)
+        stacks.users_files.update(dict.fromkeys(TEST_FILES, True))
+
+
 def execute(path):
     """Runs a program here, and leaves the process as it was. Gives its exception, if any, and its output."""
     path, before, printed = Path(path), set(sys.modules), io.StringIO()
     argv, sys.argv = sys.argv, [str(path)]
     sys.path.insert(0, str(path.parent))
     try:
-        with contextlib.redirect_stdout(printed), torch.enable_grad():
+        with tests_as_a_library(), contextlib.redirect_stdout(printed), torch.enable_grad():
             runpy.run_path(str(path), run_name="__main__")
     except (Exception, SystemExit) as error:
         return error, printed.getvalue()

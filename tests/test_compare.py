@@ -126,7 +126,7 @@ def test_a_gather_that_drops_the_graph(tmp_path):
                 parts = collective.all_gather(codes)
             (codes @ torch.cat(parts).T).logsumexp(1).mean().backward()
             optimizer.step()
-            dist.destroy_process_group()
+            dist.barrier()
 
         if __name__ == "__main__":
             torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")

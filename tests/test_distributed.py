@@ -37,6 +37,7 @@ TRAIN = """
             loss.backward()
             optimizer.step()
         print("result", loss.item(), flush=True) if dist.get_rank() == 0 else None
+        del model
         dist.barrier()
         dist.destroy_process_group()
 
@@ -155,7 +156,6 @@ def test_keep_works_under_ddp(tmp_path):
                 found.append(model.module.weight.grad)
             assert torch.equal(*found)
             dist.barrier()
-            dist.destroy_process_group()
 
         if __name__ == "__main__":
             torch.multiprocessing.start_processes(train, (f"file://{os.getcwd()}/store",), 2, start_method="fork")

@@ -45,8 +45,7 @@ def mended(path, rounds=4, *, is_pasted=False, **options):
         assert fix.changes or not fix.patches
         for patch in fix.patches:
             assert not any(re.fullmatch(r"\+ +(pass|(\S+) = \2)", row) for row in patch.preview)
-            if not all(support.Path(file).is_relative_to(path.parent) for file in patch.digests):
-                continue  # in this process, the tests' own files count as the user's too
+            assert all(support.Path(file).is_relative_to(path.parent) for file in patch.digests)
             texts = paste(patch)
             if result := mended(path, rounds - 1, is_pasted=patch in printed[:1], **options):
                 return result

@@ -56,7 +56,7 @@ RANKS = """
             model(x + rank).pow(2).mean().backward()
             optimizer.step()
             average.lerp_(model.module.weight.detach(), weight=0.1)
-        dist.destroy_process_group()
+        dist.barrier()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.multiprocessing.start_processes(train, (f"file://{__file__}.store",), 2, start_method="fork")
 """

@@ -36,7 +36,6 @@ def work(rank):
     dist.init_process_group("gloo", init_method="file://{store}", rank=rank, world_size=2)
 {}
     dist.barrier()
-    dist.destroy_process_group()
 if sys.argv[1:]:
     work(int(sys.argv[1]))
 else:

@@ -215,12 +215,15 @@ def test_a_frozen_backbone_does_not_make_training_an_evaluation(is_evaluation):
         assert seen.in_eval_mode() is is_evaluation
 
 
-def test_the_end_of_a_cell_decides_what_the_end_of_a_run_would():
-    weight, kept = torch.ones(1, requires_grad=True), []
-    with gradsan.watch() as watch:
-        for _ in range(25):
-            kept.append(weight.exp())
-            kept[-1].backward()
-        assert watch.findings == []
-        current.session().end_cell()
-        assert [finding.kind for finding in watch.findings] == ["graph-leak"]
+def test_the_end_of_a_cell_audits_the_weights():
+    layer = torch.nn.Linear(1, 1)
+    with gradsan.watch():
+        session = current.session()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+        for _ in range(5):
+            optimizer.zero_grad()
+            layer(torch.ones(1)).backward()
+            optimizer.step()
+        assert session.log.findings() == []
+        session.end_cell()
+        assert [finding.kind for finding in session.log.findings()] == ["untrained-parameter"]

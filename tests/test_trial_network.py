@@ -151,7 +151,6 @@ RANKS_AND_WORKERS = """
             state.sum().backward()
             torch.distributed.all_reduce(model.weight.grad)
         torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -91,7 +91,6 @@ def test_weights_that_are_averaged_by_hand_need_no_wrapper(tmp_path):
                     dist.all_reduce(weight.data)
                     weight.data /= 2
             dist.barrier()
-            dist.destroy_process_group()
 
         torch.multiprocessing.start_processes(train, (f"file://{__file__}.store",), 2, start_method="fork")
     """

@@ -49,5 +49,8 @@ def library_caches() -> Iterator[Link]:
         if not module_name.startswith("torch.nn.") or type(module) is not ModuleType:
             continue
         for name, value in vars(module).items():
-            if type(value) in (dict, list) and value and not name.startswith("__"):
+            if type(value) not in (dict, list) or name.startswith("__"):
+                continue
+            items = value.values() if type(value) is dict else value
+            if not all(map(callable, items)):  # tables of functions are large, and hold no graph
                 yield Link(value, "variable", f"{module_name}.{name}")
