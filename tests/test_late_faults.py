@@ -1,6 +1,7 @@
 """Faults that begin after a loop has settled, inside a call whose nodes are no longer recorded."""
 
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,8 @@ for step in range({steps}):
         with torch.no_grad():
             validate()
 """
+ONE_LENGTH = "2"
+LENGTHS_VARY = "1 + step % 5"
 BACKWARD = "loss.backward()"
 FAULTS = {
     "a state that a late branch keeps": ("carried-state", "if late:\n    self.state = hidden * 0.5  # here", BACKWARD),
@@ -163,27 +166,28 @@ def brief_trace(monkeypatch):
     monkeypatch.setattr(sampler, "TRACE_ALLOWANCE", 0)
 
 
-def program(inside="", outside=BACKWARD, before="", rounds="2"):
+def program(inside="", outside=BACKWARD, before="", rounds=ONE_LENGTH):
     inside, outside = textwrap.indent(inside, " " * 8), textwrap.indent(outside, " " * 4)
     return PROGRAM.format(inside=inside, outside=outside, before=before, rounds=rounds, late=LATE, steps=STEPS)
 
 
-@pytest.mark.parametrize("rounds", ["2", "1 + step % 5"], ids=["one length", "lengths vary"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_it_has_its_kind_variable_and_line(name, rounds, tmp_path, monkeypatch, one_rank):
+def test_it_has_its_kind_variable_and_line(name, tmp_path, one_rank):
     kind, *parts = FAULTS[name]
-    path = support.write(tmp_path, program(*parts, rounds=rounds))
-    found = support.watched(path, **FLAGS.get(kind, {})).findings[0]
-    monkeypatch.setattr(RepeatedCalls, "skip", lambda *given: False)
-    recorded = support.watched(path, **FLAGS.get(kind, {})).findings[0]
-    line = support.line_of(path, "# returned" if kind == "wrong-backward" else "# here")
-    assert (found.kind, found.fixes[0].kind) == (kind, recorded.fixes[0].kind)
-    if name in NOT_TRACED or (name in NOT_RECORDED and rounds == "2"):
-        assert found.origin is None and "--trace" in " ".join(found.notes)
-        found = support.watched(path, trace=True).findings[0]
-    else:
-        assert found.names[0] == recorded.names[0]
-    assert found.origin.line == line
+    flags = FLAGS.get(kind, {})
+    with mock.patch.object(RepeatedCalls, "skip", lambda *given: False):
+        recorded = support.watched(support.write(tmp_path, program(*parts)), **flags).findings[0]
+    for rounds in (ONE_LENGTH, LENGTHS_VARY):
+        path = support.write(tmp_path, program(*parts, rounds=rounds))
+        found = support.watched(path, **flags).findings[0]
+        line = support.line_of(path, "# returned" if kind == "wrong-backward" else "# here")
+        assert (found.kind, found.fixes[0].kind) == (kind, recorded.fixes[0].kind), rounds
+        if name in NOT_TRACED or (name in NOT_RECORDED and rounds == ONE_LENGTH):
+            assert found.origin is None and "--trace" in " ".join(found.notes), rounds
+            found = support.watched(path, trace=True).findings[0]
+        else:
+            assert found.names[0] == recorded.names[0], rounds
+        assert found.origin.line == line, rounds
 
 
 def test_every_kind_has_a_case():
