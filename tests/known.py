@@ -12,14 +12,14 @@ EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(su
 FAULTY = [name for name, expected in EXPECTED.items() if expected["kind"]]
 IN_SUBPROCESS = {"ddp_gloo", "compiled_model", "cli_exit_code", "accelerate_loop", "radical_templates"}
 IN_SUBPROCESS |= {"sharded_then_moved", "ddp_local_sgd"}
-NO_ONE_ANSWER = (None, "nan-gradient", "zero-gradient", "wrong-backward", "unreduced-parameter", "lost-update")
+KINDS_WITHOUT_EDIT = (None, "nan-gradient", "zero-gradient", "wrong-backward", "unreduced-parameter", "lost-update")
 NO_EDIT = {
     "denoiser_own_checkpoint",
     *("critic_left_frozen", "deferred_report_lambdas", "frozen_after_head_swap", "object_coordinate_bins"),
     *("hooked_layer_gradient_flow", "penalty_on_resampled_input", "lazy_head_in_forward", "road_mask_overlap"),
     *("thresholded_dice", "mask_adapter_forced_loss"),
 }
-EDITED = [name for name, case in EXPECTED.items() if case["kind"] not in NO_ONE_ANSWER and name not in NO_EDIT]
+EDITED = [name for name, case in EXPECTED.items() if case["kind"] not in KINDS_WITHOUT_EDIT and name not in NO_EDIT]
 """test_fix.py applies and runs their edits. No other case may print one."""
 
 

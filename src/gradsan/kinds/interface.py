@@ -154,8 +154,8 @@ class Detector:
     """The types of event and failure that it wants. Only what some detector needs is recorded."""
     flag: ClassVar[str | None] = None
     """The option without which it is not started."""
-    least_steps: ClassVar[int] = 0
-    """The report of a shorter run says that it was too short for this kind."""
+    least_steps: int = 0
+    """The report of a shorter run says that it was too short for this kind. A hook may raise it."""
     every_call: ClassVar[bool] = False
     """Whether `on_backward` must see each call even of a repeating loop, which slows the run."""
 

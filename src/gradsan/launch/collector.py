@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,8 @@ class Collector:
         self._rank_logs: dict[tuple[str, int], model.ranks.RankLog] = {}
         self._stopped: dict[str, int] = {}
         self._compiled = False
-        self._least_steps: dict[str, int] = {}
+        self._least_steps: Counter[str] = Counter()
+        """For each kind, the most steps that any process has needed for it."""
         self._sources: dict[str, SourceFile | None] = {}
         self._versions = {"gradsan": gradsan.__version__}
 
@@ -81,7 +83,7 @@ class Collector:
         match message["event"]:
             case "started":
                 self._versions.update(torch=message["torch"], python=message["python"])
-                self._least_steps = message["least"]
+                self._least_steps |= Counter(message["least"])
             case "crash":
                 self._crashes.append((message["time"], decode(Crash, message["crash"])))
             case "stopped":
@@ -117,6 +119,7 @@ class Collector:
         # `--steps` stops a program as the next step's backward call begins, so that one never ran.
         never_ran = 1 if process in self._stopped else 0
         self._progress[process] = message["calls"] - never_ran, message["step"] - never_ran
+        self._least_steps |= Counter(message["least"])
         if message["compiled"]:
             self._compiled = True
         if message["weights"]:

@@ -96,9 +96,9 @@ class Watch:
         assert session is not None
         if isinstance(error, Exception):
             session.explain_crash(error)
-        self.too_short_for = session.too_short_for()
         has_crashed = error is not None and not isinstance(error, SystemExit)
         current.pop(session, "cut short" if has_crashed else "block")
+        self.too_short_for = session.too_short_for()
         if error is None:
             self._log.note_progress()
         for finding in list(self._log.provisional.values()):

@@ -70,7 +70,7 @@ class Session:
 
         flags = [flag for flag, is_set in (("nan", nan), ("verify", verify)) if is_set]
         detectors = [*registry.start(log.ignored, flags, self.fault), *also]
-        self.least_steps = {detector.kind: detector.least_steps for detector in detectors}
+        self._detectors = detectors
         self._dispatcher = Dispatcher(detectors, log, self.fault)
         needs = self._dispatcher.needs
 
@@ -142,6 +142,10 @@ class Session:
                 self._outcomes.at_end(seen)
                 self._dispatcher.suspicions.review(seen)
         self.event(CellEnd())
+
+    @property
+    def least_steps(self) -> dict[str, int]:
+        return {detector.kind: detector.least_steps for detector in self._detectors}
 
     def too_short_for(self) -> list[str]:
         return [kind for kind, least in self.least_steps.items() if self.history.step < least]
@@ -277,6 +281,7 @@ class Session:
             "progress",
             calls=self.history.begun - self.calls_before_fork,
             step=self.history.step,
+            least=self.least_steps,
             weights=encode(self._outcomes.count()),
             compiled=self.recorder.tracer.met_compiled_code,
         )

@@ -193,7 +193,7 @@ class _Pair:
         has_same_loss = same_loss(before, after)
         if self.changes == "model":  # its parameters have other keys
             loss = "same loss" if has_same_loss else "another loss"
-            return f"{loss}; other parameters", "model"
+            return f"{loss}; gradients not compared", "model"
         gradients, differs = self._describe_gradients(before, after)
         if has_same_loss:
             return f"same loss; {gradients}", "one-loss" if differs else "nothing"

@@ -56,7 +56,7 @@ else:
 class FrozenButUpdated(Detector):
     kind = "frozen-but-updated"
     needs = (FrozenStep,)
-    least_steps = ENOUGH_UPDATES
+    least_steps = ENOUGH_UPDATES + 1  # one step comes before the weight is frozen
 
     def __init__(self) -> None:
         self._steps = FrozenSteps()

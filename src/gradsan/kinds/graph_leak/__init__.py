@@ -42,7 +42,7 @@ from typing import TYPE_CHECKING
 from gradsan.imports import LazyModule
 from gradsan.kinds.graph_leak.deciding.awaited import AwaitedLines
 from gradsan.kinds.graph_leak.deciding.piles import Leak
-from gradsan.kinds.graph_leak.deciding.spent import STEPS_AT_EXIT, SpentGraphs
+from gradsan.kinds.graph_leak.deciding.spent import STEPS_AT_EXIT, STEPS_TO_REPORT, SpentGraphs
 from gradsan.kinds.graph_leak.deciding.unused import UnusedGraphs
 from gradsan.kinds.interface import Context, Detector, Provisional, Retraction, Verdict
 from gradsan.model.events import Call, CellEnd, LongForward
@@ -81,7 +81,10 @@ class GraphLeak(Detector):
         return _verdicts(leaks, seen)
 
     def on_end(self, seen: Context) -> Iterable[Verdict]:
-        return _verdicts(self._spent.on_end(seen) + self._unused.on_end(seen), seen)
+        leaks = self._spent.on_end(seen) + self._unused.on_end(seen)
+        if self._spent.is_undecided and not leaks:
+            self.least_steps = STEPS_TO_REPORT
+        return _verdicts(leaks, seen)
 
 
 def _verdicts(leaks: list[Leak], seen: Context) -> Iterable[Verdict]:

@@ -63,7 +63,7 @@ _MOST_CLOSER_LOOKS = 24
 class IneffectiveClip(Detector):
     kind = "ineffective-clip"
     needs = (Clip, Update)
-    least_steps = ENOUGH_UPDATES
+    least_steps = ENOUGH_UPDATES + 1  # a clip after a step is judged at the next step
 
     def __init__(self) -> None:
         self._clips = Clips()

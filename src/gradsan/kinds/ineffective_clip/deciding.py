@@ -73,12 +73,12 @@ class Clips:
         if not history.calls:
             return []
         call = history.calls[-1]
-        followed = held.intersection(call.leaves or ())
+        filled = held.intersection(call.leaves or ())
         is_clipped = False
         problems = []
-        for line in self._lines_for(update, followed, history):
+        for line in self._lines_for(update, filled, history):
             line.was_judged = True
-            problem = _problem(line, update, followed, history)
+            problem = _problem(line, update, filled, history)
             if problem:
                 problems.append((line, problem))
             elif line.clip.before == update.before:
@@ -93,9 +93,9 @@ class Clips:
                 useless.append(UselessClip(line, line.clip, problem, call, update))
         return useless
 
-    def _lines_for(self, update: Update, followed: set[int], history: History) -> list[ClipLine]:
+    def _lines_for(self, update: Update, filled: set[int], history: History) -> list[ClipLine]:
         """The lines that ran since the optimizer's step before, and may be meant for its leaves."""
-        if not followed:
+        if not filled:
             return []
         cycle_began = 0
         for earlier in updates_of(update.optimizer, history):
@@ -106,37 +106,33 @@ class Clips:
             clip = line.clip
             if clip.before < cycle_began and not _came_before_training(clip):
                 continue
-            if clip.is_used_up or clip.leaves & followed:
+            if clip.is_used_up or clip.leaves & filled:
                 lines.append(line)
         return lines
 
 
 def _came_before_training(clip: Clip) -> bool:
-    """A clip that last ran before there was any gradient was taken for a setting of all updates."""
+    """Some programs clip once, before the loop, as if that were a setting for all updates."""
     return clip.before == 0 and not clip.with_gradient and not clip.is_used_up
 
 
-def _problem(
-    line: ClipLine, update: Update, followed: set[int], history: History
-) -> Problem | None:
+def _problem(line: ClipLine, update: Update, filled: set[int], history: History) -> Problem | None:
     clip = line.clip
     if clip.is_used_up:
         return "used up"
     if clip.before >= update.before:
-        return "scaled" if _clips_scaled_gradients(clip, update, followed, history) else None
-    if not clip.with_gradient & followed:
+        return "scaled" if _clips_scaled_gradients(clip, update, filled, history) else None
+    if not clip.with_gradient & filled:
         return "too early"
     if update.optimizer in line.stepped:
         return "too late"
     return None  # it clipped a part of a sum of gradients
 
 
-def _clips_scaled_gradients(
-    clip: Clip, update: Update, followed: set[int], history: History
-) -> bool:
+def _clips_scaled_gradients(clip: Clip, update: Update, filled: set[int], history: History) -> bool:
     if clip.is_scale_large is None or not clip.is_scale_large.value:
         return False
     if update.optimizer in clip.unscaled:
         return False
-    is_unscaled_later = history.ledger.last("unscaled", followed) == update.before
+    is_unscaled_later = history.ledger.last("unscaled", filled) == update.before
     return is_unscaled_later and clip.limit is not None and clip.limit <= _LARGEST_UNSCALED_LIMIT

@@ -60,6 +60,7 @@ class LostUpdate(Detector):
     def on_event(self, event: HalfStep, seen: Context) -> Iterable[Verdict]:
         self._by_optimizer.setdefault(event.optimizer, StuckWeights()).note(event)
         if not event.steps:
+            self.least_steps = ENOUGH_STEPS + 1  # only a program in half precision needs them
             seen.walk_in(seen.history.step + ENOUGH_STEPS)
         return self._review(seen)
 

@@ -76,7 +76,7 @@ else:
 class WrongMode(Detector):
     kind = "wrong-mode"
     needs = (CallInEvalMode, DropoutInEvalMode, Update)
-    least_steps = ENOUGH_UPDATES
+    least_steps = ENOUGH_UPDATES + 1  # one step comes before the validation
 
     def __init__(self) -> None:
         self._updates = EvalUpdates()

@@ -20,7 +20,7 @@ from gradsan.model.holder import Holder
 
 STEPS_AT_EXIT = 20
 _STEPS_TO_FIND_STORE = 16
-_STEPS_TO_REPORT = 48
+STEPS_TO_REPORT = 48
 _STEPS_WITHOUT_HOLDER = 256
 """Cycles that are yet to be collected are no leak, so graphs with no holder must be many."""
 _ROUNDS_WITHOUT_GROWTH = 4
@@ -68,8 +68,8 @@ class SpentGraphs:
             if seen.has_custom_functions():
                 return self._examine_unnamed(seen, CYCLE_STEPS - 1, live_steps=0)
             return []
-        if steps < _STEPS_TO_REPORT:
-            self._threshold = _STEPS_TO_REPORT - 1
+        if steps < STEPS_TO_REPORT:
+            self._threshold = STEPS_TO_REPORT - 1
             for variable in seen.holding_variables(thorough=False):
                 if variable.size >= _STEPS_TO_FIND_STORE // 2:
                     variable.find_store()
@@ -79,6 +79,11 @@ class SpentGraphs:
         if variables:
             return self._examine(variables, seen)
         return self._examine_unnamed(seen, ENOUGH_ROUNDS, steps)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether graphs have begun to pile up. If main() held them, they are gone at the end."""
+        return self._threshold >= _STEPS_TO_FIND_STORE and not self._reported
 
     def on_end(self, seen: Context) -> list[Leak]:
         """A small pile may be a window of recent steps, so it must have grown all along."""
