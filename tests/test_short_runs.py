@@ -45,7 +45,7 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_shortest_run_that_is_not_too_short_has_its_finding(name, tmp_path):
     kind, before, body = FAULTS[name]
-    for steps in (1, 2, 3, 4, 11, 12, 19, 20, 21, 47, 48):
+    for steps in (1, 2, 3, 4, 11, 12, 19, 20, 21, 48, 49):
         path = support.write(tmp_path, f"{SETUP}{before}\nfor step in range({steps}):\n{textwrap.indent(body, '    ')}")
         with gradsan.watch() as watch:
             assert support.execute(path)[0] is None

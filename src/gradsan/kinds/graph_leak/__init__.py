@@ -83,7 +83,7 @@ class GraphLeak(Detector):
     def on_end(self, seen: Context) -> Iterable[Verdict]:
         leaks = self._spent.on_end(seen) + self._unused.on_end(seen)
         if self._spent.is_undecided and not leaks:
-            self.least_steps = STEPS_TO_REPORT
+            self.least_steps = STEPS_TO_REPORT + 1  # the next call counts them
         return _verdicts(leaks, seen)
 
 
