@@ -4,6 +4,7 @@ import gc
 import sys
 
 import pytest
+import spies
 import torch
 from torch import nn
 
@@ -28,20 +29,13 @@ def chain(length):
     return value
 
 
-def counted(monkeypatch, owner, name):
-    original, calls = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *given, **options: calls.append(name) or original(*given, **options))
-    return calls
-
-
 def test_an_error_that_is_its_own_cause_has_an_end():
     error = RuntimeError()
     error.__cause__ = error
     assert set(crashes.chain(error)) == {error}
 
 
-def test_an_error_that_repeats_on_a_growing_graph_is_not_diagnosed_each_time(watched, monkeypatch):
-    diagnoses = counted(monkeypatch, Session, "explain")
+def test_an_error_that_repeats_on_a_growing_graph_is_not_diagnosed_each_time(watched):
     source = """
         state = torch.ones(1, requires_grad=True)
         for _ in range(30):
@@ -52,7 +46,8 @@ def test_an_error_that_repeats_on_a_growing_graph_is_not_diagnosed_each_time(wat
             except RuntimeError:
                 pass
     """
-    assert watched(source).kinds[0] == "carried-state"
+    with spies.counted(Session, "explain") as diagnoses:
+        assert watched(source).kinds[0] == "carried-state"
     assert len(diagnoses) < 10
 
 
@@ -81,11 +76,11 @@ def test_only_a_full_search_goes_to_the_middle_of_a_long_list():
     assert any(link.value is items[500] for link in holders.search([], holders.FULL, extra=start).tensors)
 
 
-def test_one_freed_node_stands_for_the_others_of_its_line(monkeypatch):
+def test_one_freed_node_stands_for_the_others_of_its_line():
     loss = chain(600)
     loss.backward()
-    reads = counted(monkeypatch, saves, "read")
-    taken = snapshot.take([loss], freed=list(nodes.walk([loss.grad_fn])))
+    with spies.counted(saves, "read") as reads:
+        taken = snapshot.take([loss], freed=list(nodes.walk([loss.grad_fn])))
     assert all(node.saves for node in taken.graph.nodes if not node.leaf)
     assert len(reads) < 5
 

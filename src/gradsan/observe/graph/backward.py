@@ -77,7 +77,7 @@ class Backward:
 
     def _may_have_run(self, history: History) -> list[Call]:
         """The recent calls that were not walked, and may have run and retained these nodes."""
-        unwalked = [call for call in history.calls if call.retains and not call.was_walked]
+        unwalked = [call for call in list(history.calls) if call.retains and not call.was_walked]
         if not unwalked or not self._ops:
             return []
         numbering = Numbering(history)
